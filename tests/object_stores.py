@@ -12,11 +12,16 @@ import itertools
 import json
 import subprocess
 import sys
+import urllib.parse
 import urllib.request
 
 import pytest
 
 _bucket_numbers = itertools.count()
+_EMPTY_PAGE = (
+    b"<ListBucketResult><KeyCount>0</KeyCount><IsTruncated>true</IsTruncated>"
+    b"<NextContinuationToken>start</NextContinuationToken></ListBucketResult>"
+)
 
 
 class Server:
@@ -138,7 +143,10 @@ def _gcs():
 
 
 def _s3():
-    """moto's server, with every bucket open to everyone but those named private-*."""
+    """moto's server, with every bucket open to everyone but those named private-*.
+
+    A listing of names that start with "sparse" begins with an empty page, as S3's may after many deletions.
+    """
     import logging
 
     from moto.server import create_backend_app
@@ -149,6 +157,11 @@ def _s3():
     def public(environ, start_response):
         if not environ["PATH_INFO"].startswith("/private-") or environ["REQUEST_METHOD"] == "PUT":
             environ["HTTP_AUTHORIZATION"] = "AWS4-HMAC-SHA256 Credential=everyone/20200101/us-east-1/s3/aws4_request"
+        query = urllib.parse.parse_qs(environ["QUERY_STRING"])
+        if query.get("prefix", [""])[0].startswith("sparse") and "continuation-token" not in query:
+            start_response("200 OK", [("Content-Type", "application/xml")])
+            return [_EMPTY_PAGE]
+        environ["QUERY_STRING"] = environ["QUERY_STRING"].replace("continuation-token=start", "")
         return app(environ, start_response)
 
     logging.getLogger("werkzeug").setLevel(logging.ERROR)

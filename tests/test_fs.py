@@ -1,4 +1,5 @@
 # ruff: noqa: F811  (fixtures are imported, then named as arguments)
+import contextlib
 import errno
 import itertools
 import os
@@ -7,6 +8,8 @@ import sys
 
 import numpy as np
 import pytest
+from fsspec import AbstractFileSystem
+from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 
 import eagerly as eg
@@ -338,3 +341,95 @@ def test_a_new_process_needs_only_the_endpoints_to_read_public_buckets(
     environment.update(HOME=str(tmp_path), AWS_EC2_METADATA_DISABLED="true")
     script = f"import eagerly as eg; print([eg.fs.read_bytes(path) for path in {paths}])"
     assert subprocess.check_output([sys.executable, "-c", script], env=environment) == b"[b'public', b'public']\n"
+
+
+def test_an_empty_first_page_of_a_listing_hides_no_folder(s3_bucket):
+    fs.write_bytes(f"{s3_bucket}/sparse/deep/a.npy", b"")
+    assert fs.is_directory(f"{s3_bucket}/sparse")
+    assert fs.glob(f"{s3_bucket}/sparse/*/*.npy") == [f"{s3_bucket}/sparse/deep/a.npy"]
+    assert not fs.exists(f"{s3_bucket}/sparse/absent")
+
+
+@pytest.mark.parametrize("new", [b"a longer content", b"new", b"-"])
+def test_a_reader_never_gives_part_of_a_later_version(bucket, new):
+    fs.write_bytes(f"{bucket}/file", b"old")
+    with fs.open(f"{bucket}/file") as reader:
+        fs.write_bytes(f"{bucket}/file", new)
+        with pytest.raises(errors.AbortedError, match="changed"):
+            reader.read()
+
+
+def test_read_bytes_gives_the_whole_of_an_object_that_is_replaced_meanwhile():
+    class Replaced(MemoryFileSystem):
+        def cat_file(self, path, *arguments, **options):
+            if self.size(path) == 3:
+                self.pipe_file(path, b"a longer content")
+            return super().cat_file(path, *arguments, **options)
+
+    fs.register("replaced", Replaced())
+    fs.write_bytes("replaced://replaced/file", b"old")
+    assert fs.read_bytes("replaced://replaced/file") == b"a longer content"
+
+
+class FailsPartWay:
+    """Writes in place, and fails half way through the upload that `uploads_left` counts down to."""
+
+    cachable = False
+    uploads_left = -1
+
+    def put_file(self, local_path, path, **options):
+        self.uploads_left -= 1
+        content = fs.read_bytes(local_path)
+        self.pipe_file(path, content if self.uploads_left else content[: len(content) // 2])
+        if not self.uploads_left:
+            raise ConnectionResetError
+
+
+class WithRename(FailsPartWay, LocalFileSystem):
+    @classmethod
+    def _strip_protocol(cls, path):
+        return "/" + path.strip("/")
+
+
+class WithRenameToNewNames(WithRename):
+    def mv(self, source, target):
+        if not self.exists(target):
+            super().mv(source, target)
+
+
+class WithCopy(FailsPartWay, MemoryFileSystem):
+    pass
+
+
+@pytest.mark.parametrize("kind", [WithRename, WithRenameToNewNames, WithCopy])
+def test_a_save_that_fails_part_way_on_a_registered_file_system_keeps_the_previous(tmp_path, kind):
+    fs.register(scheme := f"partial{next(numbers)}", system := kind())
+    fs.make_directories(root := f"{scheme}://{tmp_path}/[1]")
+    fs.write_bytes(f"{root}/file", b"old")
+    system.uploads_left = 1
+    with pytest.raises(errors.UnavailableError):
+        fs.write_bytes(f"{root}/file", b"a new content")
+    assert (fs.read_bytes(f"{root}/file"), fs.list_directory(root)) == (b"old", ["file"])
+
+    manager = eg.checkpoint.Manager(root, keep=1)
+    for failing in itertools.count(1):
+        system.uploads_left = -1
+        manager.save(1, {"a": 1, "b": 1})
+        system.uploads_left = failing
+        with contextlib.suppress(errors.UnavailableError):
+            manager.save(1, {"a": 2, "b": 2})
+        assert dict(eg.checkpoint.load(root)) in ({"a": 1, "b": 1}, {"a": 2, "b": 2})
+        if system.uploads_left > 0:
+            break
+    assert eg.checkpoint.load(root)["a"] == 2
+
+
+def test_a_file_system_that_could_only_overwrite_in_place_refuses_to():
+    class Bare(MemoryFileSystem):
+        cp_file = AbstractFileSystem.cp_file
+
+    fs.register("bare", Bare())
+    fs.write_bytes("bare://bare/file", b"old")
+    with pytest.raises(errors.UnimplementedError, match="neither mv nor cp_file"):
+        fs.write_bytes("bare://bare/file", b"new")
+    assert (fs.read_bytes("bare://bare/file"), fs.list_directory("bare://bare")) == (b"old", ["file"])

@@ -1,6 +1,7 @@
 """Files on local disk, in memory, on gs:// and s3://, and behind plugins. These calls run in this process.
 
     NotFoundError            no such file, or no such parent directory on disk
+    AbortedError             a file that was replaced while it was being read
     AlreadyExistsError       `copy` without `overwrite=True`; `make_directory` twice
     FailedPreconditionError  a directory where a file is needed, a directory that is not empty, a closed file
     PermissionDeniedError    the system or the store refused
@@ -8,8 +9,9 @@
     UnavailableError         a store's outage: after a few retries, or 15 s for the first look-up of an object
     UnimplementedError       an unknown scheme, a missing extra, or an operation that the scheme lacks
 
-Small reads from a store go through a `BlockCache`. Each open checks the object's version, so the cache never serves a
-replaced object. For checkpoints, a scheme must support reading, listing, writing and deleting.
+Small reads from a store go through a `BlockCache`. Opens and reads check the object's version, so a reader never
+mixes two versions. For checkpoints, a scheme must support reading, listing, writing and deleting. An fsspec file system
+needs its own `mv` or `cp_file` to replace a file.
 """
 
 from eagerly_core.fs import Files as _Files

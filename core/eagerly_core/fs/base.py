@@ -283,6 +283,7 @@ class _RangeReader(Reader):
     def _fetch(self, offset: int, size: int) -> bytes:
         expected = min(size, self.size - offset)
         data = self._system.read(self.path, offset, expected) if expected > 0 else b""
+        self.check_unchanged()  # A read goes by name, so it may have found a later version than the one opened.
         if len(data) != max(0, expected):
             raise DataLossError(
                 f"{self.path} should have {self.size} bytes, but a read of {expected} at {offset} gave {len(data)}"

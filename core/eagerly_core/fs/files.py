@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from eagerly_core.errors import (
+    AbortedError,
     AlreadyExistsError,
     FailedPreconditionError,
     InvalidArgumentError,
@@ -18,6 +19,8 @@ from eagerly_core.fs import paths, schemes
 from eagerly_core.fs.base import FileSystem, Reader, Stat, Writer, copy_bytes
 from eagerly_core.fs.failures import coded
 from eagerly_core.fs.paths import PathLike
+
+_REREADS = 3
 
 
 class Files:
@@ -120,8 +123,18 @@ class Files:
             return system._create(normal, append=append, atomic=atomic)
 
     def read_bytes(self, path: PathLike) -> bytes:
+        """One whole version of a file. If the file changes meanwhile, it is read again."""
+        for _ in range(_REREADS):
+            with contextlib.suppress(AbortedError):
+                return self._read_whole(path)
+        return self._read_whole(path)
+
+    def _read_whole(self, path: PathLike) -> bytes:
         with self.open(path) as reader:
-            return reader.read()
+            try:
+                return reader.read()
+            finally:
+                reader.check_unchanged()
 
     def write_bytes(self, path: PathLike, data: Any) -> None:
         """Makes or replaces a file, atomically."""

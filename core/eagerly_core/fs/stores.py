@@ -1,16 +1,19 @@
 """File systems that fsspec provides: memory, Google Cloud Storage, S3, and a user's own."""
 
+import contextlib
 import os
-from collections.abc import Collection
+import secrets
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from eagerly_core.errors import InvalidArgumentError, PermissionDeniedError, UnavailableError
+from eagerly_core.errors import InvalidArgumentError, PermissionDeniedError, UnavailableError, UnimplementedError
 from eagerly_core.extras import require
 from eagerly_core.fs.base import PIECE, FileSystem, Stat
 from eagerly_core.fs.cache import BlockCache
+from eagerly_core.fs.paths import join, split
 
-_VERSION_KEYS = ("generation", "ETag", "md5Hash", "mtime", "LastModified", "created")
+_VERSION_KEYS = ("generation", "ETag", "etag", "md5Hash", "ino", "mtime", "LastModified", "last_modified", "created")
 _PATIENCE = 15  # Seconds, retries included, for the look-up with which every use of an object starts.
 
 
@@ -47,7 +50,69 @@ class FsspecFileSystem(FileSystem):
         return {entry.rpartition("/")[2] for entry in entries - {own}}
 
     def upload(self, local_path: str, path: str) -> None:
-        self._call("put_file", local_path, self._name(path))
+        """`put_file` may write in place, so it is given another name, which is then renamed."""
+        if not self._defines("mv", "cp_file") and not self._exists(path):
+            with self._deleting_on_error(path):
+                self._call("put_file", local_path, self._name(path))
+            return
+        with self._deleting_on_error(draft := _beside(path)):
+            self._call("put_file", local_path, self._name(draft))
+            self.replace(draft, path)
+
+    def replace(self, source: str, target: str) -> None:
+        if self._defines("mv"):
+            self._rename_over(source, target)
+        elif self._defines("cp_file"):  # A store without a rename shows a copy only when it is whole.
+            self._call("cp_file", self._name(source), self._name(target))
+            self._call("rm_file", self._name(source))
+        elif self._exists(target):
+            raise UnimplementedError(
+                f"cannot replace {target}: {type(self._client).__name__} has neither mv nor cp_file, so a failure "
+                "would destroy the file; delete it first, or write to another name"
+            )
+        else:
+            super().replace(source, target)
+
+    def _rename_over(self, source: str, target: str) -> None:
+        try:
+            self._rename(source, target)
+        except OSError:
+            # SMB and HDFS do not rename over a file, so the old one is moved away first.
+            if not (self._exists(source) and self._exists(target)):
+                raise
+            self._rename(target, old := _beside(target))
+            try:
+                self._rename(source, target)
+            except BaseException:
+                self._rename(old, target)
+                raise
+            self._call("rm_file", self._name(old))
+
+    def _rename(self, source: str, target: str) -> None:
+        self._call("mv", self._name(source), self._name(target))
+        if self._exists(source):  # WebHDFS refuses without raising.
+            raise FileExistsError
+
+    def _defines(self, *methods: str) -> bool:
+        """Whether the client has its own form of any of these. fsspec's default `mv` copies, and expands wildcards."""
+        from fsspec import AbstractFileSystem
+
+        found = {name: getattr(self._client, name) for name in methods}
+        return any(
+            getattr(own, "__func__", own) is not getattr(AbstractFileSystem, name) for name, own in found.items()
+        )
+
+    def _exists(self, path: str) -> bool:
+        return bool(self._call("exists", self._name(path)))
+
+    @contextlib.contextmanager
+    def _deleting_on_error(self, path: str) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            with contextlib.suppress(Exception):
+                self._call("rm_file", self._name(path))
+            raise
 
     def delete(self, path: str) -> None:
         if self.stat(path).is_directory:
@@ -59,6 +124,11 @@ class FsspecFileSystem(FileSystem):
 
     def delete_directory(self, path: str) -> None:
         self._call("rmdir", self._name(path))
+
+
+def _beside(path: str) -> str:
+    """An unused name in the same directory. The dot hides it from `glob`."""
+    return join(split(path)[0], f".{secrets.token_hex(8)}.tmp")
 
 
 class ObjectStore(FsspecFileSystem):
@@ -85,7 +155,7 @@ class ObjectStore(FsspecFileSystem):
         try:
             return super()._call(method, *arguments, **options)
         except Exception as error:
-            status, name = _http_status(error), arguments[-1]
+            status, name = _http_status(error), options.get("Bucket") or arguments[-1]
             if status == 416:  # The range starts past the end.
                 return b""
             if status in (401, 403):
@@ -129,6 +199,24 @@ class ObjectStore(FsspecFileSystem):
         self._call("rm_file", self._object(path) + "/")
 
 
+class _S3Store(ObjectStore):
+    def _info(self, path: str) -> Any:
+        try:
+            return super()._info(path)
+        except FileNotFoundError:
+            # s3fs looks at only one page of the listing, and S3 may send empty pages before the first name.
+            bucket, _, key = self._name(path).partition("/")
+            request = {"Bucket": bucket, "Prefix": f"{key}/", "Delimiter": "/", **self._client.req_kw}
+            while key:
+                page = self._call("call_s3", "list_objects_v2", **request)
+                if page.get("Contents") or page.get("CommonPrefixes"):
+                    return {"type": "directory"}
+                if not page.get("IsTruncated"):
+                    break
+                request["ContinuationToken"] = page["NextContinuationToken"]
+            raise
+
+
 def _http_status(error: BaseException) -> int:
     """What the server answered, however gcsfs or s3fs wrapped it. A broken connection counts as 503."""
     response = getattr(error.__cause__, "response", None)
@@ -152,6 +240,8 @@ def adapt(client: Any) -> FileSystem:
         raise InvalidArgumentError(
             f"{client!r:.100} is not a file system; give an instance of eg.fs.FileSystem or of one of fsspec's"
         )
+    if hasattr(client, "call_s3"):
+        return _S3Store(client, "check the credentials of the file system that was registered")
     return FsspecFileSystem(client)
 
 
@@ -176,7 +266,7 @@ def s3(**options: Any) -> FileSystem:
     if not options.keys() & {"anon", "key", "username", "profile", "session"}:
         options["anon"] = "aws_access_key_id" not in options.get("client_kwargs", {}) and not _has_aws_credentials()
     hint = "for a private bucket set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
-    return ObjectStore(client(**options), hint, chunksize=2 * PIECE, max_concurrency=2)
+    return _S3Store(client(**options), hint, chunksize=2 * PIECE, max_concurrency=2)
 
 
 def _with_user_settings(client: type, options: dict[str, Any]) -> dict[str, Any]:
