@@ -178,3 +178,60 @@ def test_the_learning_rate_cannot_be_set_while_tracing():
     with pytest.raises(eg.errors.FailedPreconditionError, match="set it between calls"):
         decay()
     assert optimizer.learning_rate == 1
+
+
+@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.parametrize(
+    "kind, by_hand, start, settings",
+    [
+        (eg.optim.SGD, sgd_by_hand, {"momentum": 0.5}, {"momentum": 0.9}),
+        (eg.optim.Adam, adam_by_hand, {}, {"beta1": 0.5, "beta2": 0.9, "epsilon": 0.1, "weight_decay": 0.2}),
+    ],
+)
+def test_every_setting_may_be_changed_between_steps(device, kind, by_hand, start, settings, traced):
+    w = eg.Variable(START)
+    optimizer = kind([w], 1.0, **start)
+    apply = eg.function(optimizer.apply) if traced else optimizer.apply
+    apply([eg.asarray(START * 0)])
+    for step in optimizer.state.get("step", {}).values():
+        step.assign(0)
+    for name, value in {"learning_rate": 0.1, **settings}.items():
+        setattr(optimizer, name, value)
+        assert getattr(optimizer, name) == value
+    for g in GRADIENTS:
+        apply([eg.asarray(g)])
+    np.testing.assert_allclose(w, by_hand(GRADIENTS, 0.1, **settings), rtol=1e-12)
+
+
+def test_a_setting_that_the_optimizer_lacks_or_cannot_take_is_refused():
+    optimizer = eg.optim.Adam(eg.Variable(1.0))
+    with pytest.raises(AttributeError, match="'lr'"):
+        optimizer.lr = 0.1
+    with pytest.raises(InvalidArgumentError, match="beta1 must be"):
+        optimizer.beta1 = 1
+
+
+@every_optimizer
+@pytest.mark.parametrize("part", [lambda optimizer: optimizer, lambda optimizer: optimizer.state], ids=["all", "state"])
+def test_a_checkpoint_restores_the_settings_into_a_traced_step(device, tmp_path, kind, by_hand, settings, part):
+    first, second = eg.Variable(START), eg.Variable(START)
+    saved, restored = kind([first]), kind([second])
+    states = {"w": first, "optimizer": part(saved)}, {"w": second, "optimizer": part(restored)}
+    for name, value in {"learning_rate": 0.1, **settings}.items():
+        setattr(saved, name, value)
+    eg.checkpoint.save(tmp_path / "m", states[0])
+    apply = eg.function(restored.apply)
+    if kind is eg.optim.Adam:
+        apply([eg.asarray(START)])
+    eg.checkpoint.restore(tmp_path / "m", states[1])
+    for g in GRADIENTS:
+        apply([eg.asarray(g)])
+    assert restored.learning_rate == 0.1
+    np.testing.assert_allclose(second, by_hand(GRADIENTS, 0.1, **settings), rtol=1e-12)
+
+
+def test_a_checkpoint_without_settings_leaves_them_as_they_are(tmp_path):
+    optimizer = eg.optim.SGD([eg.Variable(1.0)], 0.25, momentum=0.5)
+    eg.checkpoint.save(tmp_path / "m", {"optimizer": {"momentum": {"0": 2.0}}})
+    eg.checkpoint.restore(tmp_path / "m", {"optimizer": optimizer})
+    assert (optimizer.learning_rate, optimizer.momentum, optimizer.state["momentum"]["0"].item()) == (0.25, 0.5, 2)

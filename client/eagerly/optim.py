@@ -1,13 +1,14 @@
 """Optimizers. Their state is made at once, beside each variable, so `apply` also works inside `eg.function`.
 
-`learning_rate` is not part of `state`, so a checkpoint does not hold it, and it cannot be set inside a traced
-function. Adam keeps float32 moments for 16-bit variables.
+Every setting, such as `learning_rate` or `weight_decay`, is an attribute. It may be set between steps, also when the
+step is traced, and a checkpoint holds it. Adam keeps float32 moments for 16-bit variables.
 """
 
 import abc
 import math
-import numbers
-from typing import Any
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -26,43 +27,90 @@ from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError
 
 __all__ = ["SGD", "Adam"]
 
+_SWITCHES = ("nesterov", "lazy")
+_FRACTIONS = ("momentum", "beta1", "beta2")
+
+# Where a step runs, and the dtype in which it takes the settings.
+_Place = tuple[Backend, DType]
+T = TypeVar("T", float, bool)
+
+
+class _Setting(Generic[T]):
+    """An attribute that is kept in an optimizer's `_settings`."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, optimizer: "_Optimizer | None", owner: type | None = None) -> T:
+        return self if optimizer is None else optimizer._settings[self._name]  # type: ignore[return-value]
+
+    def __set__(self, optimizer: "_Optimizer", value: T) -> None:
+        if SCOPE.get().tracer is not None:
+            raise FailedPreconditionError(
+                f"{self._name} cannot be set inside eg.function, where the value would be computed only once; "
+                "set it between calls"
+            )
+        optimizer._change({self._name: value})
+
+
+class _State(dict[str, Any]):
+    """An optimizer's variables. Through `optimizer`, checkpoints and trainers also find its settings."""
+
+    optimizer: "_Optimizer"
+
 
 class _Optimizer(abc.ABC):
-    def __init__(self, variables: Any, learning_rate: float) -> None:
+    # With slots, setting a misspelt name such as `lr` raises, and is not silently ignored.
+    __slots__ = ("__weakref__", "_copies", "_may_grow", "_nest", "_settings", "_shard_nest", "_slots", "_variables")
+    learning_rate = _Setting[float]()
+
+    def __init__(self, variables: Any, **settings: Any) -> None:
+        self._settings = _checked(settings)
         self._nest = nests.map_leaves(_trainable, variables)
         self._shard_nest = with_shards(self._nest)
         self._variables: list[Variable] = nests.flatten(self._shard_nest)
         if not self._variables or len(set(self._variables)) != len(self._variables):
             raise InvalidArgumentError("an optimizer needs at least one variable, and each of them only once")
-        self._learning_rate = _setting("learning_rate", learning_rate)
-        self._slots = [self._make_slots(variable) for variable in self._variables]
-        self._rates: dict[tuple[Backend, DType], Variable] = {}
-        self._current_rates()
-
-    @property
-    def learning_rate(self) -> float:
-        """It may be set between steps, also when the step is traced."""
-        return self._learning_rate
-
-    @learning_rate.setter
-    def learning_rate(self, value: float) -> None:
-        if SCOPE.get().tracer is not None:
-            raise FailedPreconditionError(
-                "learning_rate cannot be set inside eg.function, where the number would be computed only once; "
-                "set it between calls"
-            )
-        self._learning_rate = _setting("learning_rate", value)
-        for rate in self._current_rates().values():
-            rate.assign(self._learning_rate)
+        self._slots = [self._make_slots(variable, self._settings) for variable in self._variables]
+        self._may_grow = True  # False once a trainer has listed the variables of `state`.
+        # The numeric settings as variables on each device, where traced steps read them.
+        self._copies: dict[_Place, dict[str, Variable]] = {}
 
     @property
     def state(self) -> dict[str, Any]:
-        """The optimizer's own variables in nested dicts: by kind, then by each variable's key or position."""
-        owners, state = nests.flatten(self._nest), {}
+        """The optimizer's own variables in nested dicts: by kind, then by each variable's key or position.
+
+        In a checkpoint it stands for the whole optimizer, with its settings.
+        """
+        owners, state = nests.flatten(self._nest), _State()
+        state.optimizer = self
         for kind in self._slots[0]:
             by_owner = nests.flatten(nests.pack(self._shard_nest, [slots[kind] for slots in self._slots]), self._nest)
             state[kind] = _as_dicts(nests.pack(self._nest, map(_joined, owners, by_owner)))
         return state
+
+    def _change(self, settings: Mapping[str, Any]) -> None:
+        changes = self._prepare_for(settings)
+        self._settings = self._settings | changes
+        if self._copies:
+            # Elastic training moves variables to new devices, and the old ones may be gone.
+            places = set(map(self._place, self._variables))
+            self._copies = {place: copies for place, copies in self._copies.items() if place in places}
+        for copies in self._copies.values():
+            for name in changes.keys() & copies.keys():
+                copies[name].assign(changes[name])
+
+    def _prepare_for(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Checks new settings, and makes any state that they need."""
+        checked = _checked(settings)
+        if not self._slots[0] and checked.get("momentum"):
+            if not self._may_grow:
+                raise FailedPreconditionError(
+                    "this optimizer had no momentum when a trainer took its state, so it has nowhere to keep one; "
+                    "make it with a momentum, which may then be set to 0 and back"
+                )
+            self._slots = [self._make_slots(variable, checked) for variable in self._variables]
+        return checked
 
     def apply(self, gradients: Any) -> None:
         """Takes one step. `gradients` are nested as the variables were; None leaves a variable alone."""
@@ -75,53 +123,57 @@ class _Optimizer(abc.ABC):
             raise InvalidArgumentError(
                 "every gradient is None: compute the loss from these variables inside the tape's `with` block"
             )
-        rates = {key: rate.read() for key, rate in self._current_rates().items()}
+        numbers = {place: self._numbers_at(place) for place in dict.fromkeys(map(self._place, self._variables))}
         for variable, slots, gradient in zip(self._variables, self._slots, flat, strict=True):
             if gradient is not None:
-                self._step(
-                    variable, [slot.handle for slot in slots.values()], rates[self._rate_key(variable)], gradient
-                )
+                self._step(variable, [slot.handle for slot in slots.values()], numbers[self._place(variable)], gradient)
 
-    def _current_rates(self) -> dict[tuple[Backend, DType], Variable]:
-        """The learning rate as a variable on each device, so that a traced step sees it change."""
-        keys = dict.fromkeys(map(self._rate_key, self._variables))
-        # Elastic training moves variables to new devices.
-        if keys.keys() != self._rates.keys():
+    def _numbers_at(self, place: _Place) -> list[Tensor]:
+        """The numeric settings, in order. A trace would freeze plain numbers, so it reads variables."""
+        (backend, dtype), names = place, [name for name in self._settings if name not in _SWITCHES]
+        if SCOPE.get().tracer is None:
+            return [Tensor(literal(self._settings[name], dtype)) for name in names]
+        if place not in self._copies:
             with scoped(tracer=None):
-                self._rates = {key: Variable(self._learning_rate, dtype=key[1], device=key[0].device) for key in keys}
-        return self._rates
+                self._copies[place] = {
+                    name: Variable(self._settings[name], dtype=dtype, device=backend.device) for name in names
+                }
+        return [copy.read() for copy in self._copies[place].values()]
 
-    def _rate_key(self, variable: Variable) -> tuple[Backend, DType]:
+    def _place(self, variable: Variable) -> _Place:
         return variable._handle.backend, variable.dtype
 
     @abc.abstractmethod
-    def _make_slots(self, variable: Variable) -> dict[str, Variable]:
+    def _make_slots(self, variable: Variable, settings: Mapping[str, Any]) -> dict[str, Variable]:
         """The state that is kept for one variable."""
 
     @abc.abstractmethod
-    def _step(self, variable: Variable, slots: list[Tensor], rate: Tensor, gradient: Operand) -> None: ...
+    def _step(self, variable: Variable, slots: list[Tensor], numbers: list[Tensor], gradient: Operand) -> None: ...
 
 
 class SGD(_Optimizer):
     """Gradient descent on variables, which may be nested in lists, tuples and dicts.
 
-    Without momentum, a sparse gradient costs only its rows.
+    Until it has had a momentum, a sparse gradient costs only its rows.
     """
+
+    __slots__ = ()
+    momentum = _Setting[float]()
+    nesterov = _Setting[bool]()
 
     def __init__(
         self, variables: Any, learning_rate: float = 0.01, *, momentum: float = 0.0, nesterov: bool = False
     ) -> None:
-        self._momentum = _setting("momentum", momentum, below=1)
-        self._nesterov = bool(nesterov)
-        super().__init__(variables, learning_rate)
+        super().__init__(variables, learning_rate=learning_rate, momentum=momentum, nesterov=nesterov)
 
-    def _make_slots(self, variable: Variable) -> dict[str, Variable]:
-        return {"momentum": _zeros_beside(variable, variable.dtype)} if self._momentum else {}
+    def _make_slots(self, variable: Variable, settings: Mapping[str, Any]) -> dict[str, Variable]:
+        return {"momentum": _zeros_beside(variable, variable.dtype)} if settings["momentum"] else {}
 
-    def _step(self, variable: Variable, slots: list[Tensor], rate: Tensor, gradient: Operand) -> None:
+    def _step(self, variable: Variable, slots: list[Tensor], numbers: list[Tensor], gradient: Operand) -> None:
+        rate, momentum = numbers
         if slots:
             raw_ops.ResourceApplyMomentum(
-                variable.handle, slots[0], rate, gradient, self._momentum, use_nesterov=self._nesterov
+                variable.handle, slots[0], rate, gradient, momentum, use_nesterov=self.nesterov
             )
         elif isinstance(gradient, IndexedSlices):
             scaled = raw_ops.Mul(gradient.values, rate, device=variable.device)
@@ -137,6 +189,13 @@ class Adam(_Optimizer):
     the other rows and their moments are left as they are.
     """
 
+    __slots__ = ()
+    beta1 = _Setting[float]()
+    beta2 = _Setting[float]()
+    epsilon = _Setting[float]()
+    weight_decay = _Setting[float]()
+    lazy = _Setting[bool]()
+
     def __init__(
         self,
         variables: Any,
@@ -148,31 +207,30 @@ class Adam(_Optimizer):
         weight_decay: float = 0.0,
         lazy: bool = False,
     ) -> None:
-        settings = (
-            _setting("beta1", beta1, below=1),
-            _setting("beta2", beta2, below=1),
-            _setting("epsilon", epsilon),
-            _setting("weight_decay", weight_decay),
+        super().__init__(
+            variables,
+            learning_rate=learning_rate,
+            beta1=beta1,
+            beta2=beta2,
+            epsilon=epsilon,
+            weight_decay=weight_decay,
+            lazy=lazy,
         )
-        self._settings = [Tensor(literal(value, dtypes.float64)) for value in settings]
-        self._lazy = lazy
-        super().__init__(variables, learning_rate)
 
-    def _rate_key(self, variable: Variable) -> tuple[Backend, DType]:
+    def _place(self, variable: Variable) -> _Place:
         return variable._handle.backend, dtypes.float64
 
-    def _make_slots(self, variable: Variable) -> dict[str, Variable]:
+    def _make_slots(self, variable: Variable, settings: Mapping[str, Any]) -> dict[str, Variable]:
         # The square of a small gradient is zero in 16 bits.
         dtype = dtypes.float32 if variable.dtype.itemsize < 4 else variable.dtype
         step = Variable(0, device=variable.device)
         return {"m": _zeros_beside(variable, dtype), "v": _zeros_beside(variable, dtype), "step": step}
 
-    def _step(self, variable: Variable, slots: list[Tensor], rate: Tensor, gradient: Operand) -> None:
-        settings = [rate, *self._settings]
-        if self._lazy and isinstance(gradient, IndexedSlices):
-            raw_ops._ApplyAdamToRows(variable.handle, *slots, settings, gradient.values, gradient.indices)
+    def _step(self, variable: Variable, slots: list[Tensor], numbers: list[Tensor], gradient: Operand) -> None:
+        if isinstance(gradient, IndexedSlices) and self.lazy:
+            raw_ops._ApplyAdamToRows(variable.handle, *slots, numbers, gradient.values, gradient.indices)
         else:
-            raw_ops._ApplyAdam(variable.handle, *slots, settings, gradient)
+            raw_ops._ApplyAdam(variable.handle, *slots, numbers, gradient)
 
 
 def _joined(owner: Variable | ShardedVariable, slot: Any) -> Any:
@@ -215,8 +273,13 @@ def _fitting(gradient: Any, variable: Variable) -> Operand | None:
     return operand
 
 
-def _setting(name: str, value: Any, below: float = math.inf) -> float:
-    if not isinstance(value, numbers.Real) or not 0 <= float(value) < below:
+def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: bool(value) if name in _SWITCHES else _number(name, value) for name, value in settings.items()}
+
+
+def _number(name: str, value: Any) -> float:
+    below = 1 if name in _FRACTIONS else math.inf
+    if not isinstance(value, Real) or not 0 <= float(value) < below:
         limit = f" and below {below}" if below < math.inf else ""
         raise InvalidArgumentError(f"{name} must be a number, at least 0{limit}, not {value!r:.80}")
     return float(value)

@@ -97,3 +97,25 @@ def test_the_optimizer_of_a_sharded_variable_resumes_on_any_layout(ctx, tmp_path
 def test_a_list_that_starts_with_a_number_keeps_its_variables_apart(tmp_path):
     saved = load(save(tmp_path / "m", {"run": [2**40 + 1, eg.Variable(0.5)]}))
     assert {name: value.item() for name, value in saved.items()} == {"run/0": 2**40 + 1, "run/1": 0.5}
+
+
+@pytest.mark.parametrize("shared", [True, False])
+@pytest.mark.parametrize("size", [6, 7])
+def test_copies_that_differ_are_all_saved_and_need_as_many_members(ctx, tmp_path, shared, size):
+    def start(devices, whole):
+        replicas = eg.ParallelDevice(devices)
+        return replicas, {
+            "v": eg.Variable(replicas.shard(whole), device=replicas),
+            "w": eg.Variable(W, device=replicas),
+        }
+
+    whole = np.arange(float(size))
+    save(tmp_path / "m", start([T0, LOCAL, T1], whole)[1], shared=shared)
+    parts = np.array_split(whole, 3)
+    assert_holds(load(tmp_path / "m"), {"w": W} | {f"v/.REPLICAS/{n}": part for n, part in enumerate(parts)})
+    replicas, state = start([T2, T1, LOCAL], whole * 0)
+    restore(tmp_path / "m", state, shared=shared)
+    assert [part.numpy().tolist() for part in replicas.unpack(state["v"])] == [part.tolist() for part in parts]
+    for other in (start([T0, T1], whole)[1], {"v": eg.Variable(parts[0])}):
+        with pytest.raises(errors.InvalidArgumentError, match="different value on each of 3 members"):
+            restore(tmp_path / "m", other)

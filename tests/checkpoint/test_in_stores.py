@@ -1,7 +1,10 @@
 # ruff: noqa: F811  (fixtures are imported, then named as arguments)
 """Checkpoints in object stores, and behind a plugin's file system."""
 
+import contextlib
 import itertools
+import random
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -90,3 +93,80 @@ def test_a_save_that_another_overtakes_gives_up():
     with pytest.raises(errors.AbortedError, match="another process"):
         save(f"{store.root}/m", {"w": 1})
     assert load(f"{store.root}/m")["w"] == 2 and len(store.objects) == 2
+
+
+class Turns:
+    """Runs jobs in threads, one at a time, and lets a seeded choice switch between them at each `pause`."""
+
+    def __init__(self, seed):
+        self.random, self.waiting, self.changed = random.Random(seed), [], threading.Condition()
+
+    def pause(self):
+        with self.changed:
+            if self.waiting[0] is threading.current_thread() and self.random.random() < 0.2:
+                self.random.shuffle(self.waiting)
+                self.changed.notify_all()
+            assert self.changed.wait_for(lambda: self.waiting[0] is threading.current_thread(), 20)
+
+    def run(self, jobs):
+        def play(job):
+            try:
+                self.pause()
+                job()
+            finally:
+                with self.changed:
+                    self.waiting.remove(threading.current_thread())
+                    self.changed.notify_all()
+
+        self.waiting = [threading.Thread(target=play, args=[job]) for job in jobs]
+        threads = list(self.waiting)
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+
+
+class Contended(Flat):
+    """Each change may be held up for as long as other savers like. A store has no lock to keep them apart."""
+
+    before_change = staticmethod(lambda: None)
+
+    def upload(self, local_path, path):
+        self.before_change()
+        super().upload(local_path, path)
+
+    def delete(self, path):
+        self.before_change()
+        super().delete(path)
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+@pytest.mark.parametrize("managed", [False, True], ids=["prefix", "manager"])
+def test_savers_on_several_machines_never_damage_a_checkpoint(managed):
+    def write(*values):
+        for value in values:
+            state = {"a": value, "b": value}
+            with contextlib.suppress(errors.AbortedError):
+                Manager(store.root, keep=1).save(value % 2, state) if managed else save(f"{store.root}/m", state)
+
+    def check_all():
+        indexes = [path for path in store.objects if path.endswith(".index")]
+        assert {len(set(map(int, load(path).values()))) for path in indexes} == {1}
+
+    for seed in range(20):
+        store, turns = Contended(), Turns(seed)
+        write(0)
+        store.before_change, store.after_change = turns.pause, check_all
+        turns.run([lambda: write(1, 2), lambda: write(3, 4), lambda: write(5)])
+        assert load(store.root)["a"] > 0
+
+
+def test_a_claim_from_another_machine_is_respected_until_it_ends(tmp_path):
+    save(tmp_path / "m", {"w": 1})
+    theirs, claim = tmp_path / "m.data-00000-of-00002", tmp_path / "m.of-2.claim-00000000-1-99999999999-00000000"
+    theirs.write_bytes(b"half way")
+    claim.touch()
+    assert load(save(tmp_path / "m", {"w": 2}))["w"] == 2 and theirs.read_bytes() == b"half way"
+    claim.rename(tmp_path / "m.of-2.claim-00000000-1-1-00000000")
+    save(tmp_path / "m", {"w": 3})
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["m.data-00000-of-00001", "m.index"]

@@ -199,3 +199,24 @@ def test_training_resumes_exactly_with_the_optimizer_state(tmp_path):
     eg.checkpoint.restore(tmp_path / "m", state)
     train(resumed, optimizer)
     assert_same_bits(resumed.numpy(), w.numpy())
+
+
+@pytest.mark.parametrize("shared_name", [None, "tied"])
+def test_names_that_lead_to_one_variable_must_agree(device, tmp_path, shared_name):
+    eg.checkpoint.save(tmp_path / "m", {"a": [1.0, 2.0], "same": [1.0, 2.0], "other": [1.0, 3.0]})
+    tied = eg.Variable([0.0, 0.0], shared_name=shared_name)
+    alias = eg.Variable.open(shared_name) if shared_name else tied
+    with pytest.raises(errors.InvalidArgumentError, match="'a' and 'other' are one variable"):
+        eg.checkpoint.restore(tmp_path / "m", {"a": tied, "other": alias})
+    assert not tied.numpy().any()
+    eg.checkpoint.restore(tmp_path / "m", {"a": tied, "same": alias})
+    assert tied.numpy().tolist() == [1, 2]
+    tied.destroy()
+
+
+def test_python_floats_come_back_exactly_and_fit_a_float32_variable(device, tmp_path):
+    saved = eg.checkpoint.load(eg.checkpoint.save(tmp_path / "m", {"time": 1700000060.0, "losses": [0.1, 0.5]}))
+    assert (saved["time"].item(), saved["losses"].tolist()) == (1700000060.0, [0.1, 0.5])
+    losses = eg.Variable([0.0, 0.0])
+    eg.checkpoint.restore(tmp_path / "m", {"losses": losses})
+    assert_same_bits(losses.numpy(), np.float32([0.1, 0.5]))

@@ -11,9 +11,11 @@ from eagerly.checkpoint._restore import restore
 from eagerly.checkpoint._save import Snapshot
 from eagerly_core import fs
 from eagerly_core.checkpoint.bundle import index_path
-from eagerly_core.checkpoint.directory import history, step_of, write_history
-from eagerly_core.checkpoint.draft import PART, delete_all, locked
+from eagerly_core.checkpoint.claims import claim
+from eagerly_core.checkpoint.directory import STATE_FILE, bundles, history, step_of, write_history
+from eagerly_core.checkpoint.draft import PART, delete_all, delete_drafts, delete_unused_shards, locked
 from eagerly_core.errors import (
+    AbortedError,
     DataLossError,
     EagerlyError,
     FailedPreconditionError,
@@ -23,6 +25,8 @@ from eagerly_core.errors import (
 
 _log = logging.getLogger("eagerly")
 _OURS = re.compile(r"ckpt-[0-9]+")
+_ATTEMPTS = 5
+_PRUNING_SECONDS = 600
 
 
 class Manager:
@@ -61,10 +65,12 @@ class Manager:
             self._sweep()
             if listed and prefix not in listed:
                 # Should the saver die just after it has made the checkpoint, a later one will find it to delete.
-                write_history(self._files, self.directory, [prefix, *listed])
+                self._record([prefix, *listed])
             snapshot.write(self._files, prefix)
+            with contextlib.suppress(DataLossError, InvalidArgumentError, NotFoundError):
+                listed = listed and self._history()  # Another machine may have added to it.
             listed = [*(path for path in listed if path != prefix), prefix]
-            write_history(self._files, self.directory, listed)
+            self._record(listed)
             self._prune(listed)
         return prefix
 
@@ -94,24 +100,43 @@ class Manager:
         paths = history(self._files, self.directory)
         return [path for path in paths[:-1] if self._files.exists(index_path(path))] + paths[-1:]
 
+    def _is_ours(self, path: str) -> bool:
+        return bool(_OURS.fullmatch(path.removeprefix(self.directory + "/")))
+
+    def _record(self, paths: list[str]) -> None:
+        """Writes the list, and mends it if another machine has just deleted the checkpoint that it calls the latest."""
+        for _ in range(_ATTEMPTS):
+            try:
+                write_history(self._files, self.directory, paths)
+            except NotFoundError:
+                continue  # Another machine took the unfinished list for a killed saver's.
+            if not self._is_ours(paths[-1]) or self._files.exists(index_path(paths[-1])):
+                return
+            found = [fs.join(self.directory, name) for name in bundles(self._files, self.directory)]
+            paths = list(filter(self._is_ours, found)) or paths
+        raise AbortedError(f"another process keeps changing {self.directory}, so its list could not be written")
+
     def _prune(self, paths: list[str]) -> None:
         """The old ones stay listed until they are gone, so a kill in between leaks none."""
         if self.keep is None or len(paths) <= self.keep:
             return
         try:
-            old = [path for path in paths[: -self.keep] if _OURS.fullmatch(path.removeprefix(self.directory + "/"))]
-            delete_all(self._files, map(index_path, old))
+            # Two machines that both pruned could each delete the checkpoint that the other keeps.
+            with claim(self._files, fs.join(self.directory, STATE_FILE), _PRUNING_SECONDS) as is_ours:
+                if is_ours and self._files.exists(index_path(paths[-1])):
+                    delete_all(self._files, map(index_path, filter(self._is_ours, paths[: -self.keep])))
+                    self._record(paths[-self.keep :])
             self._sweep()
-            write_history(self._files, self.directory, paths[-self.keep :])
         except EagerlyError as error:
             _log.warning("the checkpoint was saved, but older ones could not be deleted: %s", error)
 
     def _sweep(self) -> None:
-        """Deletes the shards and drafts of steps that have no index."""
+        """Deletes the shards and drafts of steps that have no index, and unfinished lists."""
         names = set(self._files.list_directory(self.directory))
-        for match in filter(None, map(PART.fullmatch, names)):
-            if _OURS.fullmatch(match["prefix"]) and index_path(match["prefix"]) not in names:
-                delete_all(self._files, [fs.join(self.directory, match[0])])
+        for name in {match["prefix"] for match in map(PART.fullmatch, names) if match}:
+            if (_OURS.fullmatch(name) or name == STATE_FILE) and index_path(name) not in names:
+                delete_drafts(self._files, fs.join(self.directory, name))
+                delete_unused_shards(self._files, fs.join(self.directory, name))
 
 
 def _at_least(lowest: int, what: str, value: Any) -> int:

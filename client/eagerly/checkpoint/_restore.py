@@ -1,8 +1,10 @@
 """Restoring. Every value is read and checked before any variable is assigned."""
 
 import collections
+import functools
+import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,9 +12,12 @@ import numpy as np
 from eagerly._runtime.backend import Backend, Value
 from eagerly._runtime.local import local_device
 from eagerly.checkpoint import _state, _tasks
+from eagerly.checkpoint._assigning import assign_all
+from eagerly.optim import _Optimizer
 from eagerly_core import dtypes, fs, tensor_codec
 from eagerly_core.checkpoint.directory import open_checkpoint
 from eagerly_core.checkpoint.reader import OBJECT_SUFFIX, Reader
+from eagerly_core.checkpoint.writer import checksum_of
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import DataLossError, EagerlyError, InvalidArgumentError, NotFoundError
 from eagerly_core.ops import checkpoint_ops as ops
@@ -41,13 +46,23 @@ def restore(prefix: fs.PathLike, state: _state.State, *, shared: bool | None = N
     Missing names raise NotFoundError, another dtype or shape InvalidArgumentError, and a damaged file DataLossError.
     The ending "/.ATTRIBUTES/VARIABLE_VALUE" of `tf.train.Checkpoint`'s names is added where it is needed.
 
-    A task that reads over 32 MiB from a disk verifies it first and reads it again as it assigns. So it needs room for
-    only one more tensor, but a disk that fails in between cuts the assigning short. With an object store, or through
-    the client, a worker needs room for a second copy of its variables. The client reads all of a v1 checkpoint.
+    An optimizer gets the settings that were saved with it, if any were. Names that lead to one variable must have equal
+    values. A mirrored variable whose copies differed needs as many members as it had.
+
+    Once the assigning has begun it goes to its end on every worker that lives, and only then raises for Ctrl-C or a
+    worker's death. If it cannot, as when a disk fails or Ctrl-C comes three times, the variables are left with no
+    values, so that old and new ones are never used together.
+
+    A task that reads over 32 MiB from a disk verifies it first and reads it again as it assigns, so it needs room for
+    only one more tensor. With an object store, or through the client, a worker needs room for a second copy of its
+    variables. The client reads all of a v1 checkpoint.
     """
     _tasks.check_shared(shared)
     leaves = _state.flatten(state)
     reader = open_checkpoint(fs.Files(None), prefix)
+    settings = _read_settings(reader, leaves)
+    if settings:
+        leaves = _state.flatten(state)  # The settings may have added to an optimizer's state.
     targets = _match(reader, leaves)
     _tasks.check_counts(targets)
     mine = targets.pop(local_device()._backend, [])
@@ -70,34 +85,81 @@ def restore(prefix: fs.PathLike, state: _state.State, *, shared: bool | None = N
         raise _failure(reader, source.problems)
 
     _tasks.wait_until_arrived(assignments)
-    _tasks.wait_for(_tasks.run_on_workers(ops.assign_variables, assignments).values())
-    for target, array in zip(mine, arrays, strict=True):
+
+    def assign_here(target: _Target, array: Array | None) -> None:
         _tasks.assign(target.handle, reader.read(target.name, target.rows) if array is None else array)
+
+    steps = [functools.partial(assign_here, *pair) for pair in zip(mine, arrays, strict=True)]
+    steps += [functools.partial(optimizer._change, values) for optimizer, values in settings.items()]
+    assign_all(assignments, steps, [target.handle for each in (mine, *targets.values()) for target in each])
+
+
+def _read_settings(reader: Reader, leaves: dict[str, Any]) -> dict[_Optimizer, dict[str, Any]]:
+    """Each optimizer's saved settings, for which it is then prepared. Older checkpoints have none."""
+    saved: dict[_Optimizer, dict[str, Any]] = collections.defaultdict(dict)
+    for name, leaf in leaves.items():
+        if isinstance(leaf, _state.Setting) and name in reader.tensors:
+            value = reader.read(name).tolist()
+            if saved[leaf.optimizer].setdefault(leaf.name, value) != value:
+                raise InvalidArgumentError(f"one optimizer has two names, and {reader.path} differs at {name!r}")
+    return {optimizer: optimizer._prepare_for(values) for optimizer, values in saved.items()}
 
 
 def _match(reader: Reader, leaves: dict[str, Any]) -> dict[Backend, list[_Target]]:
     targets: dict[Backend, list[_Target]] = collections.defaultdict(list)
+    first_targets: dict[object, _Target] = {}
     problems: dict[str, EagerlyError] = {}
     for name, leaf in leaves.items():
-        key = name if name in reader.tensors else name + OBJECT_SUFFIX
-        blocks, stored = _state.blocks_of(name, leaf), reader.tensors.get(key)
-        if blocks is None:
-            problems[name] = InvalidArgumentError(
-                f"{name!r} is a {type(leaf).__name__}, but only variables can be restored; read it with load()"
-            )
-        elif stored is None:
-            problems[name] = NotFoundError(f"{name!r} is missing{reader.hint(name) if len(problems) < _HINTS else ''}")
-        elif not (stored.is_readable and stored.dtype == leaf.dtype and compatible(stored.shape, leaf.shape)):
-            problems[name] = InvalidArgumentError(
-                f"{name!r} is {stored} in the checkpoint, but the variable is {Spec(leaf.dtype, leaf.shape)}"
-            )
-        else:
-            for rows, handles in blocks:
-                for handle in handles:
-                    targets[_tasks.holder(handle)].append(_Target(key, rows, handle))
+        if isinstance(leaf, _state.Setting):
+            continue
+        try:
+            for target, storage in _targets_of(reader, name, leaf, hint=len(problems) < _HINTS):
+                _check_tied(reader, first_targets.setdefault(storage, target), target)
+                targets[_tasks.holder(target.handle)].append(target)
+        except (DataLossError, InvalidArgumentError, NotFoundError) as error:
+            problems[name] = error
     if problems:
         raise _failure(reader, problems)
     return targets
+
+
+def _targets_of(reader: Reader, name: str, leaf: Any, hint: bool) -> Iterator[tuple[_Target, object]]:
+    """Each comes with a key that is equal for targets that are one variable."""
+    blocks = _state.blocks_of(name, leaf)
+    if blocks is None:
+        raise InvalidArgumentError(
+            f"{name!r} is a {type(leaf).__name__}, but only variables can be restored; read it with load()"
+        )
+    replica_names = (_state.replica_name(name, member) for member in itertools.count())
+    replicas = list(itertools.takewhile(reader.tensors.__contains__, replica_names))
+    keys = replicas or [name if name in reader.tensors else name + OBJECT_SUFFIX]
+    if keys[0] not in reader.tensors:
+        raise NotFoundError(f"{name!r} is missing{reader.hint(name) if hint else ''}")
+    if replicas and [len(block.handles) for block in blocks] != [len(replicas)]:
+        raise InvalidArgumentError(
+            f"{name!r} was saved with a different value on each of {len(replicas)} members, so it fits only a "
+            f"variable that is mirrored on as many; load() gives the values, as {replicas[0]!r} and so on"
+        )
+    for key in keys:
+        stored = reader.tensors[key]
+        narrows = key in reader.widened and leaf.dtype in dtypes.INEXACT and stored.dtype.kind in ("f", leaf.dtype.kind)
+        if not (
+            stored.is_readable and (narrows or stored.dtype == leaf.dtype) and compatible(stored.shape, leaf.shape)
+        ):
+            raise InvalidArgumentError(
+                f"{key!r} is {stored} in the checkpoint, but the variable is {Spec(leaf.dtype, leaf.shape)}"
+            )
+    for rows, handles, shared_name in blocks:
+        for key, handle in zip(itertools.cycle(keys), handles):
+            yield _Target(key, rows, handle), (handle.backend, shared_name) if shared_name else handle
+
+
+def _check_tied(reader: Reader, first: _Target, second: _Target) -> None:
+    if first[:2] != second[:2] and len({checksum_of(reader.read(*each[:2])) for each in (first, second)}) > 1:
+        raise InvalidArgumentError(
+            f"{first.name!r} and {second.name!r} are one variable, but have different values in the checkpoint; "
+            "leave one of them out of the state"
+        )
 
 
 def _failure(reader: Reader, problems: dict[str, EagerlyError]) -> EagerlyError:

@@ -1,8 +1,10 @@
 """Saving. Each task's values make one shard, which that task writes itself or streams to the client."""
 
 import collections
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from eagerly._runtime.backend import Backend, Value
 from eagerly._runtime.local import local_device
@@ -13,7 +15,9 @@ from eagerly_core.checkpoint.draft import Draft, delete_all, locked, write_file
 from eagerly_core.checkpoint.writer import Place
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.formats.casts import exact_array
 from eagerly_core.ops import checkpoint_ops as ops
+from eagerly_core.ops.registry import Op
 from eagerly_protos.v1.checkpoint_pb2 import BundleEntry
 
 _CHUNKS_AHEAD = 2
@@ -26,12 +30,13 @@ def save(prefix: fs.PathLike, state: _state.State, *, shared: bool | None = None
     A worker that sees the same files as the client writes its own shard, and the others' data goes
     through the client. `shared=True` insists on the first way, and `shared=False` on the second.
 
-    A tensor's name is the keys and positions that lead to it, joined by "/". A mirrored variable is saved as its
-    first member's copy, and an optimizer as its `state`. Other values are taken as `eg.asarray` would, so a Python
-    float is a float32. At most 32,768 tensors may be on one worker.
+    A tensor's name is the keys and positions that lead to it, joined by "/". An optimizer is saved as its `state`
+    and its settings. A mirrored variable is saved once if its copies are equal, and otherwise as NAME/.REPLICAS/0 and
+    so on. Python floats are float32 if that holds them exactly, and otherwise float64; those restore into a variable
+    of any float dtype. At most 32,768 tensors may be on one worker.
 
     All values are taken at one point in the order of the context's ops, so other threads may go on training. Savers
-    on one machine wait for each other; across machines, a save that notices a later one raises AbortedError.
+    on one machine wait for each other; across machines, a save that another overtakes raises AbortedError.
     """
     files = fs.Files(None)
     full = files.check(prefix)
@@ -46,23 +51,77 @@ def save(prefix: fs.PathLike, state: _state.State, *, shared: bool | None = None
     return full
 
 
+class _Held(NamedTuple):
+    """A value at a position in its holder's snapshot."""
+
+    place: Place
+    holder: Backend
+    position: int
+
+
+def _by_holder(values: Iterable[_Held]) -> dict[Backend, list[_Held]]:
+    grouped = collections.defaultdict(list)
+    for each in values:
+        grouped[each.holder].append(each)
+    return grouped
+
+
+def _positions(values: Iterable[_Held]) -> Array:
+    return np.array([each.position for each in values], np.int64)
+
+
 class Snapshot:
     """A state's values as of now, held on their own tasks."""
 
     def __init__(self, state: _state.State, shared: bool | None) -> None:
         _tasks.check_shared(shared)
         self._shared = shared
-        self._places: dict[Backend, list[Place]] = collections.defaultdict(list)
+        copies: list[list[_Held]] = []
         inputs: dict[Backend, list[Value]] = collections.defaultdict(list)
         for name, leaf in _state.flatten(state).items():
-            for place, value in _parts(name, leaf):
-                self._places[_tasks.holder(value)].append(place)
-                inputs[_tasks.holder(value)].append(value)
+            for place, values in _parts(name, leaf):
+                copies.append([])
+                for value in values:
+                    holder = _tasks.holder(value)
+                    copies[-1].append(_Held(place, holder, len(inputs[holder])))
+                    inputs[holder].append(value)
         _tasks.check_counts(inputs)
         self._remote = _tasks.run_on_workers(ops.snapshot, inputs)
-        self._local = ops.snapshot.kernel(list(map(_tasks.content, inputs[local_device()._backend])))
+        self._local = ops.snapshot.kernel(list(map(_tasks.content, inputs.get(local_device()._backend, ()))))
         # The values may wait for another client, which may need the directory's lock first.
         _tasks.wait_until_arrived({backend: [held] for backend, held in self._remote.items()})
+        kept = _by_holder(self._without_equal_copies(copies))
+        self._places = {holder: [each.place for each in held] for holder, held in kept.items()}
+        if any(len(each) > 1 for each in copies):
+            self._local = ops.select_from_snapshot.kernel(self._local, _positions(kept[local_device()._backend]))
+            self._remote = self._ask(ops.select_from_snapshot, kept)
+
+    def _without_equal_copies(self, copies: list[list[_Held]]) -> Iterator[_Held]:
+        mirrored = _by_holder(each for group in copies if len(group) > 1 for each in group)
+        answers = self._ask(ops.snapshot_checksums, mirrored)
+        checksums: dict[_Held, int] = {}
+        for holder, held in mirrored.items():
+            if _tasks.is_local(holder):
+                found = ops.snapshot_checksums.kernel(self._local, _positions(held))
+            else:
+                found = holder.download(answers[holder])
+            checksums.update(zip(held, found.tolist(), strict=True))
+        for group in copies:
+            if len(set(map(checksums.get, group))) == 1:
+                yield group[0]
+                continue
+            if group[0].place.rows is not None:
+                raise InvalidArgumentError(f"cannot save {group[0].place.name!r}: the copies of a shard differ")
+            for member, each in enumerate(group):
+                yield each._replace(place=Place(_state.replica_name(each.place.name, member)))
+
+    def _ask(self, op: Op, wanted: Mapping[Backend, list[_Held]]) -> dict[Backend, Value]:
+        """Runs an op on each worker's snapshot and the positions of these values in it."""
+        return {
+            holder: holder.execute(op, [self._remote[holder], holder.upload(_positions(held))], ())[0]
+            for holder, held in wanted.items()
+            if not _tasks.is_local(holder)
+        }
 
     def write(self, files: fs.Files, prefix: str) -> None:
         with Draft(files, prefix) as draft:
@@ -89,22 +148,26 @@ class Snapshot:
             draft.commit([zip(places, entries[backend], strict=True) for backend, places in self._places.items()])
 
 
-def _parts(name: str, leaf: Any) -> list[tuple[Place, Value]]:
+def _parts(name: str, leaf: Any) -> list[tuple[Place, list[Value]]]:
+    """Each place in the checkpoint that a leaf fills, and all the copies of what goes there."""
     blocks = _state.blocks_of(name, leaf)
     if blocks is not None:
-        return [(Place(name, rows, leaf.shape if rows else ()), handles[0]) for rows, handles in blocks]
+        return [(Place(name, rows, leaf.shape if rows else ()), handles) for rows, handles, _ in blocks]
     if isinstance(leaf, Operand):
         values = _state.members(name, leaf._value)
         if len(values) > 1 or leaf.dtype is dtypes.resource:
             raise InvalidArgumentError(f"{name!r} is not one value; save a variable, or unpack a parallel tensor")
-        return [(Place(name), values[0])]
+        return [(Place(name), values)]
+    if isinstance(leaf, _state.Setting):
+        leaf = np.array(getattr(leaf.optimizer, leaf.name))
     try:
-        array = dtypes.to_array(leaf)
+        array = exact_array(leaf)
     except InvalidArgumentError as error:
         raise InvalidArgumentError(
             f"cannot save {name!r}, as it is no variable, tensor or array: {error.message}"
         ) from None
-    return [(Place(name), local_device()._backend.upload(array))]
+    widened = array.dtype != dtypes.to_array(leaf).dtype
+    return [(Place(name, widened=widened), [local_device()._backend.upload(array)])]
 
 
 def _stream(held: Value) -> Iterator[Array]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from eagerly._composite.custom import _CustomBackend
@@ -10,13 +11,26 @@ from eagerly._runtime.backend import Value
 from eagerly._runtime.scope import SCOPE
 from eagerly._tensor import Operand
 from eagerly._training.variable import Variable
-from eagerly.optim import _Optimizer
+from eagerly.optim import _Optimizer, _State
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError
 
 State = Mapping[Any, Any]
 
 _KEY = re.compile(r"[^\0\ud800-\udfff]+")
 _DEEPEST = 100
+
+
+@dataclass(frozen=True)
+class Setting:
+    """The leaf for one of an optimizer's settings."""
+
+    optimizer: _Optimizer
+    name: str
+
+
+def replica_name(name: str, member: int) -> str:
+    """The name of one copy of a mirrored variable whose copies differ."""
+    return f"{name}/.REPLICAS/{member}"
 
 
 def flatten(state: State) -> dict[str, Any]:
@@ -39,6 +53,9 @@ def _walk(nest: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], A
         raise InvalidArgumentError(f"the state contains itself, or is nested over {_DEEPEST} deep, at {path[0]!r}")
     if isinstance(nest, _Optimizer):
         nest = nest.state
+    if isinstance(nest, _State):
+        optimizer = nest.optimizer  # It may have been given a momentum since its empty state was taken.
+        nest = (nest or optimizer.state) | {"settings": {key: Setting(optimizer, key) for key in optimizer._settings}}
     if isinstance(nest, Mapping):
         items = list(nest.items())
     elif isinstance(nest, list | tuple) and not _is_plain_data(nest):
@@ -70,18 +87,19 @@ class Block(NamedTuple):
 
     rows: range | None
     handles: list[Value]
+    shared_name: str | None
 
 
 def blocks_of(name: str, leaf: Any) -> list[Block] | None:
     """Where a plain, mirrored or sharded variable keeps its value. None for anything else."""
     if isinstance(leaf, Variable):
-        return [Block(None, members(name, leaf._handle))]
+        return [Block(None, members(name, leaf._handle), leaf.shared_name)]
     if not isinstance(leaf, ShardedVariable):
         return None
     filled = [(rows, shard) for rows, shard in zip(leaf.row_ranges, leaf.shards, strict=True) if rows]
     if len(filled) < 2:
         return blocks_of(name, max(leaf.shards, key=lambda shard: shard.shape[0]))
-    return [Block(rows, members(name, shard._handle)) for rows, shard in filled]
+    return [Block(rows, members(name, shard._handle), shard.shared_name) for rows, shard in filled]
 
 
 def members(name: str, value: Value) -> list[Value]:

@@ -37,7 +37,8 @@ def content(value: Value) -> Any:
 
 def assign(handle: Value, array: Array) -> None:
     """Assigns a variable that the client is the holder of, and waits."""
-    backend = handle.backend
+    assert handle.spec.held is not None
+    backend, array = handle.backend, array.astype(handle.spec.held.dtype, copy=False)  # For widened floats.
     if is_local(backend):
         handle.data.assign(array)
         return

@@ -68,7 +68,10 @@ class BundleReader(Reader):
             digest.update(key + value)
             entry = self._entries[key] = BundleEntry.FromString(value)
             if not key.startswith(b"\0"):
-                self.tensors[key.decode(errors="surrogateescape")] = Stored.of(entry.dtype, entry.shape)
+                name = key.decode(errors="surrogateescape")
+                self.tensors[name] = Stored.of(entry.dtype, entry.shape)
+                if entry.widened:
+                    self.widened.add(name)
         self.fingerprint = digest.hexdigest()
 
     def _shard(self, number: int) -> fs.Reader:

@@ -2,6 +2,7 @@
 
 import codecs
 import re
+import secrets
 from collections.abc import Sequence
 
 from google.protobuf import text_format
@@ -38,7 +39,7 @@ def open_checkpoint(files: fs.Files, path: fs.PathLike) -> Reader:
         return SliceFilesReader(files, path, shards)
     raise NotFoundError(
         f"there is no checkpoint at {path}: neither {index_path(path)} nor a v1 file of that name exists"
-        + _mention(_bundles(files, fs.split(path)[0]))
+        + _mention(bundles(files, fs.split(path)[0]))
     )
 
 
@@ -70,7 +71,7 @@ def _names(files: fs.Files, directory: str) -> list[str]:
         return []
 
 
-def _bundles(files: fs.Files, directory: str) -> list[str]:
+def bundles(files: fs.Files, directory: str) -> list[str]:
     """The prefixes in a directory, by rising step. Hidden files are left out: macOS adds some to archives."""
     names = [name for name in _names(files, directory) if name.endswith(".index") and name[0] != "."]
     return sorted((name.removesuffix(".index") for name in names), key=lambda name: (step_of(name) or 0, name))
@@ -105,11 +106,11 @@ def history(files: fs.Files, directory: str) -> list[str]:
         if not _exists(files, latest):
             raise NotFoundError(
                 f"{fs.join(directory, STATE_FILE)} says that the latest checkpoint is {state.model_checkpoint_path!r}, "
-                f"which is missing{_mention(_bundles(files, directory))}. Name a checkpoint, or delete that file"
+                f"which is missing{_mention(bundles(files, directory))}. Name a checkpoint, or delete that file"
             )
         listed = dict.fromkeys(_relocate(files, directory, each) for each in state.all_model_checkpoint_paths)
         return [*(each for each in listed if each != latest), latest]
-    names = _bundles(files, directory)
+    names = bundles(files, directory)
     if len({re.sub(r"[0-9]+(?=[^0-9]*$)", "0", name) for name in names}) > 1:
         raise InvalidArgumentError(
             f"cannot tell which checkpoint in {directory} is the latest{_mention(names)}. Name one of them"
@@ -155,11 +156,11 @@ def write_history(files: fs.Files, directory: str, paths: Sequence[str]) -> None
     """Paths within the directory are written as bare names, so that it can be moved."""
     names = [path.removeprefix(directory + "/") for path in paths]
     state = CheckpointState(model_checkpoint_path=names[-1], all_model_checkpoint_paths=names)
-    # The draft's name is fixed, so that the next save overwrites what a killed one left.
     path = fs.join(directory, STATE_FILE)
+    draft = f"{path}.saving-{secrets.token_hex(6)}"
     try:
-        write_file(files, f"{path}.saving", [text_format.MessageToBytes(state)])
-        files.replace(f"{path}.saving", path)
+        write_file(files, draft, [text_format.MessageToBytes(state)])
+        files.replace(draft, path)
     except EagerlyError:
-        delete_all(files, [f"{path}.saving"])
+        delete_all(files, [draft])
         raise

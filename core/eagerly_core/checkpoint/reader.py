@@ -86,6 +86,7 @@ class Reader(abc.ABC):
     def __init__(self, path: str, described_in: str) -> None:
         self.path = path
         self.tensors: dict[str, Stored] = {}
+        self.widened: set[str] = set()  # The names whose BundleEntry says so.
         self._described_in = described_in
 
     @abc.abstractmethod

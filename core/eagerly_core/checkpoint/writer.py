@@ -7,6 +7,7 @@ tests/checkpoint/written_by_0.1 is kept to prove it. The messages are in checkpo
     PREFIX.data-00000-of-0000N  the shards: tensors back to back, with no padding
     checkpoint                  a Manager's CheckpointState as text, with prefixes relative to the directory
     *.saving, *.saving-*        a save in progress (see `draft`), or what a killed one left; never read
+    *.claim-*                   who is changing which files (see `claims`)
 
 In the index, the empty key holds a BundleHeader, and a tensor's name in UTF-8 holds a BundleEntry. A sharded
 variable's entry has its dtype, its whole shape and a list of slices, each of which has an entry of its own under
@@ -40,6 +41,7 @@ class Place(NamedTuple):
     name: str
     rows: range | None = None
     shape: tuple[int, ...] = ()
+    widened: bool = False  # As in BundleEntry.
 
 
 class ShardEncoder:
@@ -93,6 +95,12 @@ class ShardEncoder:
             offset += len(content)
 
 
+def checksum_of(array: Array) -> int:
+    """Covers the shape too, unlike the checksum in an index."""
+    content = _encode_strings(array)[0] if array.dtype == dtypes.string else tensor_codec.to_bytes(array)
+    return checksum.extend(checksum.extend(0, str(array.shape).encode()), content)
+
+
 def lengths_crc(lengths: Iterable[int]) -> int:
     """A string tensor's checksum starts with its lengths as integers, not as the varints that are stored."""
     return checksum.extend(0, b"".join(length.to_bytes(8 if length >> 32 else 4, "little") for length in lengths))
@@ -111,7 +119,7 @@ def build_index(shards: Sequence[Iterable[tuple[Place, BundleEntry]]]) -> bytes:
     entries: dict[bytes, BundleEntry] = {}
     for number, shard in enumerate(shards):
         for place, entry in shard:
-            entry.shard = number
+            entry.shard, entry.widened = number, place.widened
             key = place.name.encode(errors="surrogateescape")
             if place.rows is not None:
                 stored = slices.row_slice(place.rows, len(place.shape))

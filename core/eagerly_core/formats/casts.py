@@ -1,6 +1,7 @@
 """Casts that may round a float, but never change what a number is."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -31,3 +32,12 @@ def cast(values: Array, dtype: DType, where: Callable[[tuple[int, ...]], str]) -
             f"{where(index)}: {values[index]} does not fit in {dtypes.name(dtype)}; pass a wider dtype="
         )
     return result
+
+
+def exact_array(value: Any) -> Array:
+    """As `dtypes.to_array`, but Python's floats take 64 bits if the default dtype would round them."""
+    array = dtypes.to_array(value)
+    if array.dtype not in dtypes.INEXACT or isinstance(value, np.ndarray | np.generic):
+        return array
+    wide = dtypes.to_array(value, dtypes.complex128 if array.dtype in dtypes.COMPLEX else dtypes.float64)
+    return array if np.array_equal(array, wide, equal_nan=True) else wide

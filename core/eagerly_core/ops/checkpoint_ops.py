@@ -7,7 +7,7 @@ An op that finds the checkpoint's files out of its reach does not fail: it gives
 import itertools
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,7 +15,7 @@ import numpy as np
 from eagerly_core import dtypes, fs
 from eagerly_core.checkpoint.bundle import BundleReader
 from eagerly_core.checkpoint.draft import delete_all, write_file
-from eagerly_core.checkpoint.writer import ShardEncoder
+from eagerly_core.checkpoint.writer import ShardEncoder, checksum_of
 from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import AbortedError, EagerlyError, NotFoundError, to_status
 from eagerly_core.ops.registry import op
@@ -27,6 +27,7 @@ T = TypeVar("T")
 CHUNK_BYTES = 8 << 20
 
 _PLUMBING: dict[str, Any] = {"stateful": True, "differentiable": False}
+_POSITIONS = "snapshot: resource, positions: int64"
 
 
 class _Snapshot:
@@ -46,7 +47,7 @@ class _Verified:
     dtype = dtypes.resource
     held = None
 
-    def __init__(self, values: Iterable[Array]) -> None:
+    def __init__(self, values: Callable[[], Iterable[Array]]) -> None:
         self.values = values
 
 
@@ -63,6 +64,17 @@ def _until_cancelled(items: Iterable[T], runtime: Runtime) -> Iterator[T]:
 @op("_Snapshot", "inputs: T -> snapshot: resource", "T: list(type)", shape=lambda inputs: (), **_PLUMBING)
 def snapshot(inputs: list[Any]) -> _Snapshot:
     return _Snapshot([each.read() if isinstance(each, VariableHandle) else np.asarray(each) for each in inputs])
+
+
+@op("_SelectFromSnapshot", f"{_POSITIONS} -> selected: resource", shape=lambda *inputs: (), **_PLUMBING)
+def select_from_snapshot(snapshot: _Snapshot, positions: Array) -> _Snapshot:
+    return _Snapshot([snapshot.arrays[at] for at in positions])
+
+
+@op("_SnapshotChecksums", f"{_POSITIONS} -> checksums: int64", shape=lambda *inputs: (None,), **_PLUMBING)
+def snapshot_checksums(snapshot: _Snapshot, positions: Array) -> Array:
+    """A checksum of the shape and content of each of these values, by which their copies are compared."""
+    return np.array([checksum_of(snapshot.arrays[at]) for at in positions], np.int64)
 
 
 @op(
@@ -127,8 +139,8 @@ def read_checkpoint(wanted: Array, *, prefix: str, fingerprint: str, keep: bool,
                 reader.verify(name, rows)
     except EagerlyError as error:
         runtime.check_cancelled()
-        return [_refusal(error), _Verified(())]
-    return [_refusal(), _Verified(kept if keep else itertools.starmap(reader.read, parts))]
+        return [_refusal(error), _Verified(tuple)]
+    return [_refusal(), _Verified(lambda: kept if keep else itertools.starmap(reader.read, parts))]
 
 
 @op("_Unfilled", "-> tensor: dtype", "shape: shape", shape=lambda shape: shape, **_PLUMBING)
@@ -160,7 +172,7 @@ def arrived(inputs: list[Any]) -> np.bool_:
 def assign_variables(inputs: list[Any]) -> np.bool_:
     """The inputs are variables, and then their new values or what _ReadCheckpoint has verified for them."""
     variables = [each for each in inputs if isinstance(each, VariableHandle)]
-    values = inputs[-1].values if isinstance(inputs[-1], _Verified) else inputs[len(variables) :]
+    values = inputs[-1].values() if isinstance(inputs[-1], _Verified) else inputs[len(variables) :]
     for variable, value in zip(variables, values, strict=True):
-        variable.assign(value)
+        variable.assign(np.asarray(value, variable.held.dtype))  # Only widened floats have another dtype.
     return np.True_

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from eagerly_protos.v1 import tensor_pb2 as eagerly__protos_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"eagerly_protos/v1/checkpoint.proto\x12\neagerly.v1\x1a\x1e\x65\x61gerly_protos/v1/tensor.proto\"v\n\x0bTensorSlice\x12.\n\x06\x65xtent\x18\x01 \x03(\x0b\x32\x1e.eagerly.v1.TensorSlice.Extent\x1a\x37\n\x06\x45xtent\x12\r\n\x05start\x18\x01 \x01(\x03\x12\x13\n\x06length\x18\x02 \x01(\x03H\x00\x88\x01\x01\x42\t\n\x07_length\"\x9c\x01\n\x0c\x42undleHeader\x12\x12\n\nnum_shards\x18\x01 \x01(\x05\x12\x12\n\nbig_endian\x18\x02 \x01(\x08\x12\x31\n\x07version\x18\x03 \x01(\x0b\x32 .eagerly.v1.BundleHeader.Version\x1a\x31\n\x07Version\x12\x10\n\x08producer\x18\x01 \x01(\x05\x12\x14\n\x0cmin_consumer\x18\x02 \x01(\x05\"\xb1\x01\n\x0b\x42undleEntry\x12\r\n\x05\x64type\x18\x01 \x01(\x05\x12+\n\x05shape\x18\x02 \x01(\x0b\x32\x1c.eagerly.v1.TensorShapeProto\x12\r\n\x05shard\x18\x03 \x01(\x05\x12\x0e\n\x06offset\x18\x04 \x01(\x03\x12\x0c\n\x04size\x18\x05 \x01(\x03\x12\x10\n\x08\x63hecksum\x18\x06 \x01(\x07\x12\'\n\x06slices\x18\x07 \x03(\x0b\x32\x17.eagerly.v1.TensorSlice\"\xdb\x02\n\x0bSliceRecord\x12\x32\n\x08\x63ontents\x18\x01 \x01(\x0b\x32 .eagerly.v1.SliceRecord.Contents\x12,\n\x05slice\x18\x02 \x01(\x0b\x32\x1d.eagerly.v1.SliceRecord.Slice\x1a{\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\x0c\x12+\n\x05shape\x18\x02 \x01(\x0b\x32\x1c.eagerly.v1.TensorShapeProto\x12\r\n\x05\x64type\x18\x03 \x01(\x05\x12\'\n\x06slices\x18\x04 \x03(\x0b\x32\x17.eagerly.v1.TensorSlice\x1a;\n\x08\x43ontents\x12/\n\x07tensors\x18\x01 \x03(\x0b\x32\x1e.eagerly.v1.SliceRecord.Tensor\x1a\x30\n\x05Slice\x12\'\n\x06values\x18\x03 \x01(\x0b\x32\x17.eagerly.v1.TensorProto\"\x9f\x01\n\x0f\x43heckpointState\x12\x1d\n\x15model_checkpoint_path\x18\x01 \x01(\t\x12\"\n\x1a\x61ll_model_checkpoint_paths\x18\x02 \x03(\t\x12\'\n\x1f\x61ll_model_checkpoint_timestamps\x18\x03 \x03(\x01\x12 \n\x18last_preserved_timestamp\x18\x04 \x01(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"eagerly_protos/v1/checkpoint.proto\x12\neagerly.v1\x1a\x1e\x65\x61gerly_protos/v1/tensor.proto\"v\n\x0bTensorSlice\x12.\n\x06\x65xtent\x18\x01 \x03(\x0b\x32\x1e.eagerly.v1.TensorSlice.Extent\x1a\x37\n\x06\x45xtent\x12\r\n\x05start\x18\x01 \x01(\x03\x12\x13\n\x06length\x18\x02 \x01(\x03H\x00\x88\x01\x01\x42\t\n\x07_length\"\x9c\x01\n\x0c\x42undleHeader\x12\x12\n\nnum_shards\x18\x01 \x01(\x05\x12\x12\n\nbig_endian\x18\x02 \x01(\x08\x12\x31\n\x07version\x18\x03 \x01(\x0b\x32 .eagerly.v1.BundleHeader.Version\x1a\x31\n\x07Version\x12\x10\n\x08producer\x18\x01 \x01(\x05\x12\x14\n\x0cmin_consumer\x18\x02 \x01(\x05\"\xc2\x01\n\x0b\x42undleEntry\x12\r\n\x05\x64type\x18\x01 \x01(\x05\x12+\n\x05shape\x18\x02 \x01(\x0b\x32\x1c.eagerly.v1.TensorShapeProto\x12\r\n\x05shard\x18\x03 \x01(\x05\x12\x0e\n\x06offset\x18\x04 \x01(\x03\x12\x0c\n\x04size\x18\x05 \x01(\x03\x12\x10\n\x08\x63hecksum\x18\x06 \x01(\x07\x12\'\n\x06slices\x18\x07 \x03(\x0b\x32\x17.eagerly.v1.TensorSlice\x12\x0f\n\x07widened\x18\x64 \x01(\x08\"\xdb\x02\n\x0bSliceRecord\x12\x32\n\x08\x63ontents\x18\x01 \x01(\x0b\x32 .eagerly.v1.SliceRecord.Contents\x12,\n\x05slice\x18\x02 \x01(\x0b\x32\x1d.eagerly.v1.SliceRecord.Slice\x1a{\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\x0c\x12+\n\x05shape\x18\x02 \x01(\x0b\x32\x1c.eagerly.v1.TensorShapeProto\x12\r\n\x05\x64type\x18\x03 \x01(\x05\x12\'\n\x06slices\x18\x04 \x03(\x0b\x32\x17.eagerly.v1.TensorSlice\x1a;\n\x08\x43ontents\x12/\n\x07tensors\x18\x01 \x03(\x0b\x32\x1e.eagerly.v1.SliceRecord.Tensor\x1a\x30\n\x05Slice\x12\'\n\x06values\x18\x03 \x01(\x0b\x32\x17.eagerly.v1.TensorProto\"\x9f\x01\n\x0f\x43heckpointState\x12\x1d\n\x15model_checkpoint_path\x18\x01 \x01(\t\x12\"\n\x1a\x61ll_model_checkpoint_paths\x18\x02 \x03(\t\x12\'\n\x1f\x61ll_model_checkpoint_timestamps\x18\x03 \x03(\x01\x12 \n\x18last_preserved_timestamp\x18\x04 \x01(\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,15 +41,15 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_BUNDLEHEADER_VERSION']._serialized_start=310
   _globals['_BUNDLEHEADER_VERSION']._serialized_end=359
   _globals['_BUNDLEENTRY']._serialized_start=362
-  _globals['_BUNDLEENTRY']._serialized_end=539
-  _globals['_SLICERECORD']._serialized_start=542
-  _globals['_SLICERECORD']._serialized_end=889
-  _globals['_SLICERECORD_TENSOR']._serialized_start=655
-  _globals['_SLICERECORD_TENSOR']._serialized_end=778
-  _globals['_SLICERECORD_CONTENTS']._serialized_start=780
-  _globals['_SLICERECORD_CONTENTS']._serialized_end=839
-  _globals['_SLICERECORD_SLICE']._serialized_start=841
-  _globals['_SLICERECORD_SLICE']._serialized_end=889
-  _globals['_CHECKPOINTSTATE']._serialized_start=892
-  _globals['_CHECKPOINTSTATE']._serialized_end=1051
+  _globals['_BUNDLEENTRY']._serialized_end=556
+  _globals['_SLICERECORD']._serialized_start=559
+  _globals['_SLICERECORD']._serialized_end=906
+  _globals['_SLICERECORD_TENSOR']._serialized_start=672
+  _globals['_SLICERECORD_TENSOR']._serialized_end=795
+  _globals['_SLICERECORD_CONTENTS']._serialized_start=797
+  _globals['_SLICERECORD_CONTENTS']._serialized_end=856
+  _globals['_SLICERECORD_SLICE']._serialized_start=858
+  _globals['_SLICERECORD_SLICE']._serialized_end=906
+  _globals['_CHECKPOINTSTATE']._serialized_start=909
+  _globals['_CHECKPOINTSTATE']._serialized_end=1068
 # @@protoc_insertion_point(module_scope)

@@ -107,12 +107,17 @@ class BundleEntry(google.protobuf.message.Message):
     SIZE_FIELD_NUMBER: builtins.int
     CHECKSUM_FIELD_NUMBER: builtins.int
     SLICES_FIELD_NUMBER: builtins.int
+    WIDENED_FIELD_NUMBER: builtins.int
     dtype: builtins.int
     """A DataType number, perhaps one that only TensorFlow has."""
     shard: builtins.int
     offset: builtins.int
     size: builtins.int
     checksum: builtins.int
+    widened: builtins.bool
+    """Ours alone, which TensorFlow ignores. These were Python's floats, stored in 64 bits to keep them exact, so a
+    variable of a narrower dtype may take them.
+    """
     @property
     def shape(self) -> eagerly_protos.v1.tensor_pb2.TensorShapeProto: ...
     @property
@@ -129,9 +134,10 @@ class BundleEntry(google.protobuf.message.Message):
         size: builtins.int = ...,
         checksum: builtins.int = ...,
         slices: collections.abc.Iterable[global___TensorSlice] | None = ...,
+        widened: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["shape", b"shape"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["checksum", b"checksum", "dtype", b"dtype", "offset", b"offset", "shape", b"shape", "shard", b"shard", "size", b"size", "slices", b"slices"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checksum", b"checksum", "dtype", b"dtype", "offset", b"offset", "shape", b"shape", "shard", b"shard", "size", b"size", "slices", b"slices", "widened", b"widened"]) -> None: ...
 
 global___BundleEntry = BundleEntry
 

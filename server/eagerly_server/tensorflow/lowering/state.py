@@ -69,14 +69,19 @@ def _(f: Lowering, variable: Term, value: Term, indices: list[Term], *, key: str
 def _adam(f: Lowering, value: Any, m: Any, v: Any, count: Any, grad: Any, settings: list[Term]) -> tuple[Any, Any, Any]:
     """What to subtract, and the new moments. `value` is a function, called only for weight decay."""
     rate = cast(f, settings[0], dtypes.float64)
-    beta1, beta2, epsilon, weight_decay = (float(f.read(setting)) for setting in settings[1:])
+    # A traced step reads its settings from variables, and waiting for those would stall the client.
+    beta1, beta2, epsilon, weight_decay = (float(each.data) if each.is_constant else each for each in settings[1:])
+
+    def narrow(number: Any) -> Any:
+        return cast(f, number, m.dtype) if isinstance(number, Term) else number
+
     steps, wide = cast(f, count, dtypes.float64), cast(f, grad, m.dtype)
-    m = m * beta1 + wide * (1 - beta1)
-    v = v * beta2 + f.Square(wide) * (1 - beta2)
+    m = m * narrow(beta1) + wide * narrow(1 - beta1)
+    v = v * narrow(beta2) + f.Square(wide) * narrow(1 - beta2)
     correction = f.Sqrt(f.Sub(1, f.Pow(beta2, steps)))
     scale = cast(f, rate * correction / f.Sub(1, f.Pow(beta1, steps)), m.dtype)
     change = m * scale / (f.Sqrt(v) + cast(f, correction * epsilon, m.dtype))
-    if weight_decay:
+    if isinstance(weight_decay, Term) or weight_decay:
         change += cast(f, value(), m.dtype) * cast(f, rate * weight_decay, m.dtype)
     return cast(f, change, grad.dtype), m, v
 
