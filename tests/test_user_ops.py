@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import itertools
 import sys
 
@@ -129,6 +130,22 @@ def test_an_uploaded_op_runs_and_is_differentiated_on_workers(ctx, write):
         value, slope = eg.value_and_grad(power)(eg.asarray(X, device=device))
         assert (str(value.device), str(slope.device)) == (device, device)
         assert (value.numpy().tolist(), slope.numpy().tolist()) == ([1, 8, 27], [3, 12, 27])
+
+
+def test_float_attrs_keep_every_digit_on_workers_in_traces_and_in_saved_graphs(ctx, write, name):
+    scaled = f"""
+@eg.register_op("{name}Scaled", shape=lambda x: x)
+def scaled(x, *, by: float, plus=0.3, more=(1.0, 2.0)):
+    return x * by + plus + more[1]
+"""
+    op = ctx.upload_module(write(2, scaled)).scaled
+    for device, by in itertools.product(("/job:localhost", T0), (0.1, 1e300)):
+        x = eg.ones(1, dtype=eg.float64, device=device)
+        eager = functools.partial(op, by=by, more=(0.5, 0.7))
+        traced = eg.function(lambda x, eager=eager: eager(x))
+        saved = eg.graph.Function.parse(traced.graph(x).serialize())
+        for call in (eager, traced, saved):
+            assert call(x).item() == by + 0.3 + 0.7
 
 
 def test_uploading_again_changes_nothing_unless_the_module_was_edited(ctx, write, tmp_path, name):

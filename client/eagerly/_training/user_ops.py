@@ -46,8 +46,8 @@ def register_op(
     `gradient` is as for `register_gradient`. A `stateful` op is never merged or folded in a traced function.
 
     `name` is in CamelCase, and the op is also `eg.raw_ops.NAME`. Each attr has a default, or is annotated as int,
-    float, bool or str; a float is rounded to float32. `shape` also gets the attrs that it names. The function must
-    return the shape and dtype that were declared, and must not change a result afterwards.
+    float, bool or str. `shape` also gets the attrs that it names. The function must return the shape and dtype that
+    were declared, and must not change a result afterwards.
     """
     if not isinstance(name, str) or not re.fullmatch("[A-Z][A-Za-z0-9_]*", name):
         raise InvalidArgumentError(f'an op\'s name is in CamelCase, as in @eg.register_op("MyOp"), not {name!r:.80}')

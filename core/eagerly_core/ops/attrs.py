@@ -1,5 +1,6 @@
 """Attrs: their kinds, their hashable Python form, and their form on the wire."""
 
+import ctypes
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -53,9 +54,8 @@ def _int(value: Any) -> int:
     return int(np.int64(operator.index(value)))
 
 
-def _float(value: Any) -> float:
-    # The wire holds a float32. Rounding here keeps local and remote results identical.
-    return float(np.float32(_exactly(float, int, np.floating, np.integer)(value)))
+def _rounded(value: float) -> float:
+    return ctypes.c_float(value).value
 
 
 def _shape(value: Any) -> Shape:
@@ -93,7 +93,7 @@ class _Kind(NamedTuple):
 _KINDS = {
     "string": _Kind("s", _string, lambda text: text.encode(errors="surrogateescape"), _string),
     "int": _Kind("i", _int, int, int),
-    "float": _Kind("f", _float, float, float),
+    "float": _Kind("f", _exactly(float, int, np.floating, np.integer), _rounded, float),
     "bool": _Kind("b", _exactly(bool, np.bool_), bool, bool),
     "type": _Kind("type", dtypes.as_dtype, dtypes.NUMBERS.__getitem__, dtypes.from_number),
     "shape": _Kind("shape", _shape, tensor_codec.shape_to_proto, tensor_codec.shape_from_proto),
@@ -148,17 +148,27 @@ def to_proto(value: Any, kind: str | None = None) -> AttrValue:
     value = normalize(value, kind)
     if kind.startswith("list("):
         inner = _KINDS[kind[5:-1]]
-        return AttrValue(list=AttrValue.ListValue(**{inner.field: list(map(inner.encode, value))}))
-    return AttrValue(**{_KINDS[kind].field: _KINDS[kind].encode(value)})
+        proto = AttrValue(list=AttrValue.ListValue(**{inner.field: list(map(inner.encode, value))}))
+    else:
+        proto = AttrValue(**{_KINDS[kind].field: _KINDS[kind].encode(value)})
+    floats = [value] if kind == "float" else value if kind == "list(float)" else ()
+    if any(_rounded(each) != each for each in floats):
+        proto.precise.extend(floats)
+    return proto
 
 
 def from_proto(proto: AttrValue) -> Any:
     field = proto.WhichOneof("value")
-    if field == "list":
-        return tuple(_BY_FIELD[each.name].decode(item) for each, items in proto.list.ListFields() for item in items)
     if field is None or field == "placeholder":
         raise InvalidArgumentError("an attr has no value")
-    return _BY_FIELD[field].decode(getattr(proto, field))
+    if field == "list":
+        items = [_BY_FIELD[each.name].decode(item) for each, items in proto.list.ListFields() for item in items]
+    else:
+        items = [_BY_FIELD[field].decode(getattr(proto, field))]
+    # A program that knows only TensorFlow's fields may have changed `f`, and left `precise` as it was.
+    if len(proto.precise) == len(items):
+        items = [exact if _rounded(exact) == item else item for exact, item in zip(proto.precise, items, strict=True)]
+    return tuple(items) if field == "list" else items[0]
 
 
 def merge(attrs: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:

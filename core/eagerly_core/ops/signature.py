@@ -160,6 +160,8 @@ class Signature:
             added = proto.attr.add(name=attr.name, type=attr.kind)
             if attr.default is not REQUIRED:
                 added.default_value.CopyFrom(attr_kinds.to_proto(attr.default, attr.kind))
+                # A default must equal TensorFlow's, which has only the rounded float.
+                added.default_value.ClearField("precise")
             if attr.allowed is not None:
                 added.allowed_values.CopyFrom(attr_kinds.to_proto(sorted(attr.allowed, key=str), f"list({attr.kind})"))
         return proto

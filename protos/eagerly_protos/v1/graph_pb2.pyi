@@ -71,6 +71,7 @@ class AttrValue(google.protobuf.message.Message):
     TENSOR_FIELD_NUMBER: builtins.int
     PLACEHOLDER_FIELD_NUMBER: builtins.int
     FUNC_FIELD_NUMBER: builtins.int
+    PRECISE_FIELD_NUMBER: builtins.int
     s: builtins.bytes
     i: builtins.int
     f: builtins.float
@@ -86,6 +87,10 @@ class AttrValue(google.protobuf.message.Message):
     def tensor(self) -> eagerly_protos.v1.tensor_pb2.TensorProto: ...
     @property
     def func(self) -> global___NameAttrList: ...
+    @property
+    def precise(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """Ours alone, and ignored by TensorFlow: `f`, or each of `list.f`, unrounded. It is left out if no value was rounded."""
+
     def __init__(
         self,
         *,
@@ -99,9 +104,10 @@ class AttrValue(google.protobuf.message.Message):
         tensor: eagerly_protos.v1.tensor_pb2.TensorProto | None = ...,
         placeholder: builtins.str = ...,
         func: global___NameAttrList | None = ...,
+        precise: collections.abc.Iterable[builtins.float] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["b", b"b", "f", b"f", "func", b"func", "i", b"i", "list", b"list", "placeholder", b"placeholder", "s", b"s", "shape", b"shape", "tensor", b"tensor", "type", b"type", "value", b"value"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["b", b"b", "f", b"f", "func", b"func", "i", b"i", "list", b"list", "placeholder", b"placeholder", "s", b"s", "shape", b"shape", "tensor", b"tensor", "type", b"type", "value", b"value"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["b", b"b", "f", b"f", "func", b"func", "i", b"i", "list", b"list", "placeholder", b"placeholder", "precise", b"precise", "s", b"s", "shape", b"shape", "tensor", b"tensor", "type", b"type", "value", b"value"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["value", b"value"]) -> typing.Literal["list", "s", "i", "f", "b", "type", "shape", "tensor", "placeholder", "func"] | None: ...
 
 global___AttrValue = AttrValue
