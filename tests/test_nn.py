@@ -228,7 +228,7 @@ def test_nothing_is_copied_to_or_from_the_client(ctx):
     with eg.transfer_guard("disallow"):
         results = [function(x) for function, _ in DEFINITIONS.values()]
         results += [eg.nn.dropout(x), eg.nn.dropout(x, seed=1), eg.nn.cross_entropy(x[0, 0], [0, 1, 2, 3])]
-        results += [eg.nn.conv2d(x, x), eg.random.permutation(x, seed=1), eg.random.normal(2, 1, 2, device=T1)]
+        results += [eg.nn.conv2d(x, x), eg.random.permutation(x, seed=1), eg.random.normal((2,), 1, 2, device=T1)]
     assert {str(each.device) for each in results} == {T1}
 
 

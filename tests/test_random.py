@@ -61,7 +61,7 @@ def test_each_replica_draws_its_own_values(wrap, seed, ctx):
 @pytest.mark.parametrize(
     ("draw", "distribution"),
     [
-        (lambda n, **k: eg.random.normal(n, 3, 2, **k), np.vectorize(lambda x: math.erfc((3 - x) / 8**0.5) / 2)),
+        (lambda n, **k: eg.random.normal((n,), 3, 2, **k), np.vectorize(lambda x: math.erfc((3 - x) / 8**0.5) / 2)),
         (lambda n, **k: eg.random.uniform(n, -2, 6, **k), lambda x: (x + 2) / 8),
     ],
 )
@@ -116,7 +116,7 @@ def test_empty_and_scalar_shapes(device):
         (lambda: eg.random.normal((2, -1)), "cannot be negative"),
         (lambda: eg.random.normal(2, std=-1), "std must not be negative"),
         (lambda: eg.random.normal(2, dtype=eg.int32), "use one of bfloat16, float16, float32, float64"),
-        (lambda: eg.random.uniform(2, 3, 1), "low must not exceed high"),
+        (lambda: eg.random.uniform((2,), 3, 1), "low must not exceed high"),
         (lambda: eg.random.uniform(2, seed=0.5), "the seed must be an integer"),
         (lambda: eg.random.uniform(2, seed=2**64), "fits in int64"),
         (lambda: eg.random.randint(3, 3), "low < high"),
@@ -127,3 +127,45 @@ def test_empty_and_scalar_shapes(device):
 def test_bad_arguments_raise_at_the_call(call, message, device):
     with pytest.raises(InvalidArgumentError, match=message):
         call()
+
+
+@pytest.mark.parametrize("draw", [eg.random.normal, eg.random.uniform])
+def test_a_call_in_numpys_order_is_refused(draw):
+    for args in [(0, 1, 1000), (0, 1), (2, 5, 1000), (-1.0, 1.0, (2, 3))]:
+        with pytest.raises(InvalidArgumentError, match="takes the shape first"):
+            draw(*args)
+    assert draw(1000, 0, 1).shape == draw((1000,), 2, 5).shape == draw(1000, 2.0, 5.0).shape == (1000,)
+
+
+@pytest.mark.parametrize(
+    "draw", [lambda x, **k: eg.random.normal(mean=x, **k), lambda x, **k: eg.random.uniform(low=x, **k)]
+)
+def test_each_element_of_an_array_of_parameters_gets_its_own_draw(draw, device):
+    expected = draw(0, shape=(2, 3), seed=1).numpy()
+    np.testing.assert_array_equal(draw(eg.zeros((2, 3)), seed=1), expected, strict=True)
+    np.testing.assert_array_equal(draw([0, 0, 0], shape=(2, 1), seed=1), expected, strict=True)
+    traced = eg.function(lambda x: draw(x, shape=3, seed=1), input_signature=[eg.TensorSpec((None, 1), eg.float32)])
+    np.testing.assert_array_equal(traced(eg.zeros((2, 1))), expected, strict=True)
+    assert len(set(draw(eg.zeros(3), seed=2).numpy())) == 3
+
+
+@pytest.mark.parametrize(("dtype", "end"), [(eg.float16, 5e4), (eg.float32, 3e38), (eg.float64, 1e308)])
+def test_a_range_may_be_wider_than_the_largest_number(dtype, end, device):
+    units, normals = (
+        draw(1000, dtype=dtype, seed=1).numpy().astype(float) for draw in (eg.random.uniform, eg.random.normal)
+    )
+    for bound in (end, eg.asarray(end, dtype=dtype)):
+        values = eg.random.uniform(1000, low=-bound, high=bound, dtype=dtype, seed=1).numpy().astype(float)
+        np.testing.assert_allclose(values / end, 2 * units - 1, atol=2e-3)
+    values, fit = (
+        eg.random.normal(1000, mean=-end, std=end, dtype=dtype, seed=1).numpy().astype(float),
+        abs(normals - 1) < 1,
+    )
+    np.testing.assert_allclose(values[fit] / end, normals[fit] - 1, atol=2e-3)
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_randint_covers_a_very_wide_range_evenly(seed, device):
+    values = eg.random.randint(-(2**63), 2**62, 30_000, seed=seed).numpy()
+    np.testing.assert_allclose(np.bincount(values // 2**62 + 2), [10_000] * 3, rtol=0.03)
+    assert len(np.unique(values)) == len(values)

@@ -107,6 +107,11 @@ def truncated_normal(stream: Stream, count: int, dtype: DType) -> Array:
 
 def integers(stream: Stream, count: int, dtype: DType, low: int, high: int) -> Array:
     bits = stream.words(count * _width(dtype)).view(f"<u{dtype.itemsize}")
+    # The last, incomplete run through the range would favour its low end, so bits that fall there are drawn again.
+    # The 32-bit dtypes are drawn only by TensorFlow's ops, which must give TensorFlow's numbers.
+    while dtype.itemsize == 8 and len(uneven := np.flatnonzero(bits > 2**64 - 1 - 2**64 % (high - low))):
+        stream = stream._replace(counter=stream.counter + count)
+        bits[uneven] = stream.words(2 * len(uneven)).view("<u8")
     values: Array = (bits % (high - low)).astype(dtype) + low
     return values
 
