@@ -57,7 +57,7 @@ def test_gradients_are_the_same_in_float32_traced_and_with_unknown_sizes(op):
     for function, arrays, attrs in cases(op):
 
         def squared(*tensors, function=function):
-            return [y * y for y in nests.flatten(function(*tensors)) if y.dtype in dtypes.INEXACT]
+            return sum(eg.sum(y * y) for y in nests.flatten(function(*tensors)) if y.dtype in dtypes.INEXACT)
 
         gradient = eg.grad(squared, range(len(arrays)))
         expected = gradient(*arrays)

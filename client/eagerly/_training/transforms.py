@@ -18,8 +18,8 @@ def value_and_grad(
     """A function that returns `f`'s result and the gradient of its sum for the arguments at `argnums`.
 
     An argument may be nested lists, tuples and dicts of tensors, variables, arrays and floats, and its gradient
-    is nested alike, with zeros where the result does not depend on it. With `has_aux`, `f` returns a pair, of
-    which only the first is differentiated.
+    is nested alike, with zeros where the result does not depend on it. `f` returns one tensor, or with `has_aux` a
+    pair of that tensor and anything else.
     """
 
     @functools.wraps(f, updated=())
@@ -36,8 +36,13 @@ def value_and_grad(
             result = f(*given, **keywords)
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise InvalidArgumentError("with has_aux the function must return a pair: the value and anything else")
-        flat = nests.flatten(sources)
-        return result, nests.pack(sources, or_zeros(tape.gradient(result[0] if has_aux else result, flat), flat))
+        target, flat = result[0] if has_aux else result, nests.flatten(sources)
+        if (count := len(nests.flatten(target))) > 1:
+            raise InvalidArgumentError(
+                f"the function must return one tensor to differentiate, not {count}; add them up, or return "
+                "(loss, anything else) and pass has_aux=True"
+            )
+        return result, nests.pack(sources, or_zeros(tape.gradient(target, flat), flat))
 
     return both
 
