@@ -8,12 +8,13 @@ from typing import Any, Literal, NamedTuple
 from eagerly import _math as xp
 from eagerly import _scikit_learn
 from eagerly._math import matmul, matrix_transpose, tensordot, vecdot
-from eagerly._math.arguments import ArrayLike, integer, public, run, tensor, tensors
-from eagerly._math.statistics import flat_at_zero
+from eagerly._math.arguments import ArrayLike, cast, integer, public, run, tensor, tensors
+from eagerly._math.statistics import length
 from eagerly._operands import promote
 from eagerly._tensor import Operand, Tensor, raw_ops, unchanged
 from eagerly_core import dtypes
 from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.ops.floats import DOUBLE
 from eagerly_core.ops.gradient_tools import conj
 from eagerly_core.specs import compatible, format_shape
 
@@ -65,7 +66,7 @@ def cholesky(x: ArrayLike, /, *, upper: bool = False) -> Tensor:
 @public
 def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Tensor:
     """The cross product of vectors of three elements. `axis` counts from the end."""
-    x1, x2 = tensor(x1), tensor(x2)
+    x1, x2 = tensors([tensor(x1), tensor(x2)])
     if any(x.shape is not None and not (-x.ndim <= axis < 0 and x.shape[axis] in (3, None)) for x in (x1, x2)):
         raise InvalidArgumentError(
             f"needs a negative axis along which both sizes are 3, not axis {axis} of "
@@ -75,7 +76,9 @@ def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Tensor:
     def turned(x: Tensor) -> Tensor:
         return xp.roll(x, -1, axis=axis)
 
-    return turned(x1 * turned(x2) - turned(x1) * x2)
+    # The products may be too large for the dtype, or nearly cancel.
+    a, b = (cast(x, DOUBLE.get(x.dtype, x.dtype)) for x in (x1, x2))
+    return cast(turned(a * turned(b) - turned(a) * b), x1.dtype)
 
 
 @public
@@ -238,7 +241,7 @@ def vector_norm(
         raise InvalidArgumentError(f"ord must be a number, not {ord!r:.80}")
     over: dict[str, Any] = {"axis": axis, "keepdims": keepdims}
     if ord == 2:
-        return xp.sqrt(flat_at_zero(xp.sum(_squared(x), **over)))
+        return xp.real(length(x, axis, keepdims))
     sizes = xp.abs(x)
     if ord == 0:
         return xp.sum(xp.astype(sizes != 0, sizes.dtype), **over)
@@ -246,7 +249,15 @@ def vector_norm(
         return xp.sum(sizes, **over)
     if math.isinf(ord):
         return (xp.max if ord > 0 else xp.min)(sizes, **over)
-    return flat_at_zero(xp.sum(sizes ** float(ord), **over)) ** float(1 / ord)
+    wide, unit = cast(sizes, dtypes.float64), 1.0
+    if x.size != 0:
+        # In units of the element that counts most, no power overflows.
+        most = raw_ops.StopGradient(vector_norm(wide, axis=axis, keepdims=True, ord=math.copysign(math.inf, ord)))
+        unit = xp.where((most > 0) & (most < math.inf), most, 1)
+    powers = xp.sum((wide / unit) ** float(ord), axis=axis, keepdims=True)
+    # No gradient passes a zero, where that of the root is infinite.
+    norm = xp.where(powers == 0, 0, powers) ** float(1 / ord) * unit
+    return cast(norm if keepdims else xp.sum(norm, axis=axis), sizes.dtype)
 
 
 def _typed(x: ArrayLike, allowed: frozenset[dtypes.DType]) -> Tensor:

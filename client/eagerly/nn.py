@@ -13,9 +13,11 @@ from typing import Any, TypeAlias
 from eagerly import _math as xp
 from eagerly import random
 from eagerly._math.arguments import ArrayLike, cast, integers, public, require_dtype, run, tensor, tensors
+from eagerly._math.statistics import standardized
 from eagerly._tensor import Operand, Tensor, raw_ops, unchanged
 from eagerly_core import dtypes
 from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.ops.floats import WIDER
 from eagerly_core.ops.gradient_tools import reshape_like, shape_of, size_along, with_shape
 from eagerly_core.specs import compatible, format_shape, normalize_axis
 
@@ -42,13 +44,15 @@ def sigmoid(x: ArrayLike, /) -> Tensor:
 @public
 def gelu(x: ArrayLike, /, *, approximate: bool = False) -> Tensor:
     """`x` times the normal distribution function of `x`. `approximate` uses the tanh formula, as GPT-2 does."""
-    x = _floats(x)
+    narrow = _floats(x)
+    x = cast(narrow, WIDER.get(narrow.dtype, narrow.dtype))
     if approximate:
-        slope = math.sqrt(2 / math.pi)
-        doubled = 1 + xp.tanh(x * (slope + slope * 0.044715 * xp.square(x)))
+        # (1 + tanh(u)) / 2 is sigmoid(2 u), which keeps its digits for negative u. The square may be infinite.
+        slope = math.sqrt(8 / math.pi)
+        share = run("Sigmoid", run("MulNoNan", slope + slope * 0.044715 * xp.square(x), x))
     else:
-        doubled = run("Erfc", x * -math.sqrt(0.5))
-    return xp.multiply(doubled * 0.5, x)
+        share = run("Erfc", x * -math.sqrt(0.5)) * 0.5
+    return cast(share * x, narrow.dtype)
 
 
 @public
@@ -94,11 +98,7 @@ def layer_norm(
     x = _floats(x)
     if not epsilon >= 0:
         raise InvalidArgumentError(f"epsilon must not be negative, but is {epsilon}")
-    # Squares overflow 16 bits.
-    wide = cast(x, dtypes.float32) if x.dtype.itemsize == 2 else x
-    centred = wide - xp.mean(wide, axis=axis, keepdims=True)
-    y = centred * run("Rsqrt", xp.mean(xp.square(centred), axis=axis, keepdims=True) + epsilon)
-    y = cast(y, x.dtype)
+    y = standardized(x, axis, float(epsilon))
     y = y if scale is None else y * scale
     return y if offset is None else y + offset
 

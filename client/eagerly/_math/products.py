@@ -3,10 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from eagerly._math.arguments import ArrayLike, integer, integers, public, rank_of, run, tensor, tensors
+from eagerly._math.arguments import ArrayLike, cast, integer, integers, public, rank_of, run, tensor, tensors
 from eagerly._math.manipulation import moveaxis
 from eagerly._tensor import Tensor, matrix_multiply, raw_ops
 from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.ops.floats import WIDER
 from eagerly_core.ops.gradient_tools import conj, size_along, vector_of, with_shape
 from eagerly_core.ops.shape_rules import normalize_axes
 from eagerly_core.specs import compatible, format_shape
@@ -25,7 +26,8 @@ def matrix_transpose(x: ArrayLike, /) -> Tensor:
 def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Tensor:
     a, b = (x if axis == -1 and x.ndim else moveaxis(x, axis, -1) for x in tensors((x1, x2)))
     _require_same_sizes(a.shape[-1:], b.shape[-1:])
-    return run("Sum", conj(raw_ops, a) * b, -1)
+    wide = WIDER.get(a.dtype, a.dtype)
+    return cast(run("Sum", conj(raw_ops, cast(a, wide)) * cast(b, wide), -1), a.dtype)
 
 
 @public

@@ -23,8 +23,8 @@ from eagerly._math.manipulation import concat, flattened
 from eagerly._tensor import Tensor, raw_ops, unchanged
 from eagerly_core import dtypes
 from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.ops.floats import WIDER
 from eagerly_core.ops.gradient_tools import size_along, vector_of, with_shape
-from eagerly_core.ops.reduction import WIDER
 from eagerly_core.ops.shape_rules import normalize_axes
 from eagerly_core.ops.slicing import along
 from eagerly_core.specs import normalize_axis
@@ -32,11 +32,11 @@ from eagerly_core.specs import normalize_axis
 _SUMMED_AS = dict.fromkeys({dtypes.bool_, *dtypes.SIGNED}, dtypes.int64) | dict.fromkeys(dtypes.UNSIGNED, dtypes.uint64)
 
 
-def _reduce(op_name: str, x: Tensor, axis: Axes | None, keepdims: bool) -> Tensor:
+def _reduce(op_name: str, x: Tensor, axis: Axes | None, keepdims: bool, *more: Any, **attrs: Any) -> Tensor:
     if axis is None and x.ndim is None and not keepdims:
         x = flattened(x)
     axes = tuple(range(rank_of(x))) if axis is None else integers(axis, "an axis")
-    return run(op_name, x, axes, keep_dims=True) if keepdims else run(op_name, x, axes)
+    return run(op_name, x, axes, *more, keep_dims=True, **attrs) if keepdims else run(op_name, x, axes, *more, **attrs)
 
 
 def _accumulator(x: ArrayLike, dtype: Any) -> Tensor:
@@ -116,28 +116,43 @@ def _count(x: Tensor, axes: tuple[int, ...]) -> Any:
     return math.prod(size_along(raw_ops, x, axis) for axis in axes)
 
 
+def _spread(x: ArrayLike, axis: Axes | None, correction: float, keepdims: bool, root: bool) -> Tensor:
+    def statistic(x: Tensor) -> Tensor:
+        wide = cast(require_dtype(x, dtypes.FLOAT, "real numbers"), WIDER.get(x.dtype, x.dtype))
+        count = _count(x, axes := _axes_of(x, axis))
+        if isinstance(count, Tensor):
+            freedom = raw_ops.Maximum(cast(count, dtypes.float64) - correction, 0)
+        else:
+            freedom = builtins.max(count - float(correction), 0)
+        halves, divisor = run("_HalfDeviations", wide, axes), freedom / 4
+        return cast(run("_SumOfSquares", halves, axes, divisor, keep_dims=bool(keepdims), root=root), x.dtype)
+
+    return _averaged(tensor(x), statistic)
+
+
 @public
 def var(x: ArrayLike, /, *, axis: Axes | None = None, correction: float = 0.0, keepdims: bool = False) -> Tensor:
-    def variance(x: Tensor) -> Tensor:
-        wide = cast(require_dtype(x, dtypes.FLOAT, "real numbers"), WIDER.get(x.dtype, x.dtype))
-        deviations = wide - _reduce("Mean", wide, axis, True)
-        total = _reduce("Sum", run("Square", deviations), axis, keepdims)
-        count = _count(x, _axes_of(x, axis))
-        if isinstance(count, Tensor):
-            return cast(total / raw_ops.Maximum(cast(count, wide.dtype) - correction, 0), x.dtype)
-        return cast(total / builtins.max(count - float(correction), 0), x.dtype)
-
-    return _averaged(tensor(x), variance)
+    return _spread(x, axis, correction, keepdims, root=False)
 
 
 @public
 def std(x: ArrayLike, /, *, axis: Axes | None = None, correction: float = 0.0, keepdims: bool = False) -> Tensor:
-    return run("Sqrt", flat_at_zero(var(x, axis=axis, correction=correction, keepdims=keepdims)))
+    return _spread(x, axis, correction, keepdims, root=True)
 
 
-def flat_at_zero(total: Tensor) -> Tensor:
-    """The same values, but no gradient passes a zero. A root's is infinite there, and would make a length's NaN."""
-    return run("SelectV2", total == 0, 0, total)
+def standardized(x: Tensor, axis: Axes, epsilon: float) -> Tensor:
+    """(x - mean) / sqrt(variance + epsilon)"""
+    count = _count(x, axes := integers(axis, "an axis") if x.ndim is None else _axes_of(x, axis))
+    divisor = cast(count, dtypes.float64) if isinstance(count, Tensor) else float(count)
+    halves = run("_HalfDeviations", cast(x, WIDER.get(x.dtype, x.dtype)), axes)
+    return cast(
+        halves / run("_SumOfSquares", halves, axes, divisor, keep_dims=True, root=True, epsilon=epsilon / 4), x.dtype
+    )
+
+
+def length(x: Tensor, axis: Axes | None, keepdims: bool) -> Tensor:
+    """The Euclidean norm, in the dtype of `x`."""
+    return _reduce("_SumOfSquares", x, axis, keepdims, 1.0, root=True)
 
 
 @public

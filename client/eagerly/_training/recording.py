@@ -9,10 +9,11 @@ from eagerly._runtime.backend import CUSTOM_PULL, Device, Value
 from eagerly._runtime.scope import SCOPE, Scope
 from eagerly._tensor import Tensor, raw_ops
 from eagerly._training.indexed_slices import IndexedSlices, concatenate
-from eagerly_core.dtypes import INEXACT, resource
+from eagerly_core.dtypes import INEXACT, DType, resource
 from eagerly_core.errors import NotFoundError
 from eagerly_core.ops import indexed_slices
 from eagerly_core.ops.attrs import Attrs
+from eagerly_core.ops.floats import accumulator
 from eagerly_core.ops.identity import identity
 from eagerly_core.ops.registry import Node, Op
 from eagerly_core.ops.variable_ops import read_variable
@@ -102,7 +103,7 @@ class Recording:
 class _Backward:
     """One backward pass. It changes the scope as it goes, and leaves its caller to put `outer` back."""
 
-    __slots__ = ("_dense", "_device", "_passed", "_reached", "_sources", "_sparse", "outer")
+    __slots__ = ("_dense", "_device", "_passed", "_reached", "_sources", "_sparse", "_terms", "outer")
 
     def __init__(self, outer: Scope, reached: set[Value], sources: set[Value]) -> None:
         self.outer = outer
@@ -112,6 +113,8 @@ class _Backward:
         # The sum so far for each value. Sparse terms wait, so that many of them cost one concatenation.
         self._dense: dict[Value, Tensor] = {}
         self._sparse: dict[Value, list[indexed_slices.IndexedSlices]] = {}
+        # For a sum of several terms: how many, and their dtype. The sum so far may have a wider one.
+        self._terms: dict[Value, tuple[int, DType]] = {}
         # The gradients of sources that were themselves made by a recorded op.
         self._passed: dict[Value, Gradient] = {}
 
@@ -171,14 +174,26 @@ class _Backward:
                 return
             term = Tensor(term._value)
         earlier = self._dense.get(value)
-        self._dense[value] = term if earlier is None else raw_ops.AddV2(earlier, term, device=earlier.device)
+        if earlier is not None:
+            count, dtype = self._terms.get(value) or (1, term.dtype)
+            self._terms[value] = count + 1, dtype
+            if (wide := accumulator(dtype, count + 1)) is not dtype:
+                earlier, term = _cast(earlier, wide), _cast(term, wide)
+            term = raw_ops.AddV2(earlier, term, device=earlier.device)
+        self._dense[value] = term
 
     def _take(self, value: Value) -> Gradient:
         dense = self._dense.pop(value, None)
+        if value in self._terms:
+            dense = _cast(dense, self._terms.pop(value)[1])
         if value not in self._sparse:
             return dense
         sparse = concatenate(self._sparse.pop(value))
         return sparse if dense is None else raw_ops.AddV2(dense, sparse, device=dense.device)
+
+
+def _cast(x: Any, dtype: DType) -> Any:
+    return x if x.dtype == dtype else raw_ops.Cast(x, DstT=dtype, device=x.device)
 
 
 def _moved_back(gradient: Any, device: Device) -> Any:

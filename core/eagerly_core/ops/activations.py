@@ -8,7 +8,8 @@ import numpy as np
 
 from eagerly_core.dtypes import Array
 from eagerly_core.ops.builder import OpBuilder
-from eagerly_core.ops.floats import noise, widened
+from eagerly_core.ops.floats import DOUBLE, WIDER, noise, widened
+from eagerly_core.ops.gradient_tools import wide_gradient
 from eagerly_core.ops.registry import Kernel, Node, Sample, op
 from eagerly_core.ops.shape_rules import same_shape
 from eagerly_core.specs import Shape, Spec, merge_shapes
@@ -30,36 +31,38 @@ def _activation(
     curvature: Callable[[OpBuilder, Any], Any] | None = None,
     reads: str = "features",
     attrs: str = "T: {float}",
+    **sampled: float,
 ) -> None:
     """Registers `name` and `nameGrad`, whose kernel `backward` multiplies a gradient by the slope.
 
     `reads` says whether the slope is found from the activation's "features" or its "outputs".
     `curvature` is the slope's derivative by that same tensor, if it is not zero.
-    `scalar` is the definition, for the samples.
+    `scalar` is the definition, for the samples, which have the attrs `sampled`.
     """
 
     def backward_samples() -> list[Sample]:
         x, dy, define = 4 * noise(2, 3), noise(2, 3, seed=1), np.vectorize(scalar)
         slope = (define(x + 1e-5) - define(x - 1e-5)) / 2e-5
-        return [Sample(dy, x if reads == "features" else define(x), expect=dy * slope)]
+        return [Sample(dy, x if reads == "features" else define(x), expect=dy * slope, **sampled)]
 
     forward_op = op(
         name,
         "features: T -> activations: T",
         attrs,
         shape=same_shape,
-        samples=lambda: [Sample(4 * noise(2, 3), expect=np.vectorize(scalar))],
+        samples=lambda: [Sample(4 * noise(2, 3), expect=np.vectorize(scalar), **sampled)],
     )(kernel)
     backward_op = op(
         f"{name}Grad", f"gradients: T, {reads}: T -> backprops: T", attrs, shape=_both, samples=backward_samples
     )(backward)
 
-    @forward_op.gradient
+    # Sixteen bits of an output say too little about the slope.
+    @wide_gradient(forward_op, WIDER if reads == "outputs" else {})
     def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
         (at,) = node.inputs if reads == "features" else node.outputs
         return [getattr(f, backward_op.name)(dy, at, **node.attrs)]
 
-    @backward_op.gradient
+    @wide_gradient(backward_op, {} if curvature is None else DOUBLE)
     def _(f: OpBuilder, node: Node, dz: Any) -> list[Any]:
         dy, at = node.inputs
         return [
@@ -100,8 +103,9 @@ _activation(
     "LeakyRelu",
     widened(lambda x, *, alpha: np.where(x > 0, x, x * alpha)),
     widened(lambda dy, x, *, alpha: np.where(x > 0, dy, dy * alpha)),
-    scalar=lambda x: max(x, x * float(np.float32(0.2))),
+    scalar=lambda x: max(x, x / 4),
     attrs="alpha: float = 0.2; T: {float} = float32",
+    alpha=0.25,
 )
 _activation(
     "Elu",
@@ -129,9 +133,9 @@ _activation(
 _activation(
     "Softsign",
     widened(lambda x: x / (1 + np.abs(x))),
-    widened(lambda dy, x: dy / np.square(1 + np.abs(x))),
+    widened(lambda dy, x: dy / (size := 1 + np.abs(x)) / size),
     scalar=lambda x: x / (1 + abs(x)),
-    curvature=lambda f, x: -2 * f.Sign(x) / f.Pow(1 + f.Abs(x), 3),
+    curvature=lambda f, x: -2 * f.Sign(x) * f.Pow(1 + f.Abs(x), -3),
 )
 
 sigmoid = op(
@@ -143,7 +147,7 @@ sigmoid = op(
 )(widened(_logistic))
 
 
-@sigmoid.gradient
+@wide_gradient(sigmoid)
 def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
     return [f.SigmoidGrad(node.outputs[0], dy)]
 

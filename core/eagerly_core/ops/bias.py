@@ -7,7 +7,7 @@ import numpy as np
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.ops.builder import OpBuilder
-from eagerly_core.ops.floats import noise, widened
+from eagerly_core.ops.floats import noise, total
 from eagerly_core.ops.registry import Node, Sample, op
 from eagerly_core.specs import Shape, Spec, compatible, format_shape, spec_of
 
@@ -69,10 +69,9 @@ def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
         Sample(noise(2, 3, 2, 2), data_format="NCHW", expect=lambda dy: np.einsum("nchw->c", dy)),
     ],
 )
-@widened
 def bias_add_grad(dy: Array, *, data_format: str) -> Any:
     kept = channel_axis(data_format) % dy.ndim
-    return np.add.reduce(dy, tuple(axis for axis in range(dy.ndim) if axis != kept), dy.dtype)
+    return total(dy, tuple(axis for axis in range(dy.ndim) if axis != kept)).astype(dy.dtype, copy=False)
 
 
 @bias_add_grad.gradient

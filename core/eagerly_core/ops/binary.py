@@ -12,7 +12,8 @@ from eagerly_core import dtypes
 from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.ops.builder import OpBuilder
-from eagerly_core.ops.gradient_tools import conj, unbroadcast
+from eagerly_core.ops.floats import WIDER, accumulator, widened
+from eagerly_core.ops.gradient_tools import conj, unbroadcast, wide_gradient
 from eagerly_core.ops.registry import Node, Op, Sample, op
 from eagerly_core.ops.samples import bools, each, floats, ints, positives
 from eagerly_core.ops.shape_rules import broadcast_shape
@@ -32,7 +33,10 @@ def _binary(
     arguments: str = "x: T, y: T -> z: T",
     default: str = "",
     attrs: str = "",
+    exact: bool = False,
 ) -> Op:
+    """`exact` says that the slopes only pass `dz` on, and so gain nothing from a wider dtype."""
+
     def samples() -> list[Sample]:
         make: Any = {"bool": bools, "integer": counts, "integer, bool": counts}.get(allowed, positives)
         shapes = [((2, 3), (2, 3)), ((2, 3), (3,)), ((2, 1), (1, 3)), ((), (2,))]
@@ -49,7 +53,7 @@ def _binary(
     attrs = "" if allowed == "bool" else f"T: {{{allowed}}} = {default}; {attrs}"
     new = op(name, arguments, attrs, shape=broadcast_shape, differentiable=bool(slopes), samples=samples)(kernel)
     if slopes:
-        new.gradient(gradient)
+        wide_gradient(new, {} if exact else WIDER)(gradient)
     return new
 
 
@@ -67,15 +71,20 @@ def _towards_zero(x: Array, y: Array, out: Array | None) -> Any:
 
 
 def _div_no_nan(x: Array, y: Array) -> Array:
-    return np.where(y == 0, np.zeros((), x.dtype), x / y)
+    return x / y if y.all() else np.where(y == 0, np.zeros((), x.dtype), x / y)
+
+
+def _mul_no_nan(x: Array, y: Array) -> Array:
+    return x * y if y.all() else np.where(y == 0, np.zeros((), x.dtype), x * y)
 
 
 def _tanh_grad(y: Array, dy: Array, out: Array | None = None) -> Any:
     return np.multiply(dy, y.dtype.type(1) - np.square(y), out=out)
 
 
+@widened
 def _rsqrt_grad(y: Array, dy: Array) -> Any:
-    return dy * y * y * y * y.dtype.type(-0.5)
+    return dy * -0.5 * y * y * y
 
 
 def _unchanged(f: OpBuilder, dz: Any, x: Any, y: Any, z: Any) -> Any:
@@ -84,11 +93,26 @@ def _unchanged(f: OpBuilder, dz: Any, x: Any, y: Any, z: Any) -> Any:
 
 def _power_by_base(f: OpBuilder, dz: Any, x: Any, y: Any, z: Any) -> Any:
     # x ** 0 is flat even at 0, where x ** -1 is infinite.
-    return dz * y * f.Pow(x, f.SelectV2(f.Equal(y, 0), 1, y - 1))
+    return f.MulNoNan(f.Pow(x, y - 1), dz * y)
 
 
 def _power_by_exponent(f: OpBuilder, dz: Any, x: Any, y: Any, z: Any) -> Any:
-    return dz * z * f.Log(f.SelectV2(f.Equal(x, 0), 1, x))
+    return f.MulNoNan(f.Log(f.SelectV2(f.Equal(x, 0), 1, x)), dz * z)
+
+
+def _cosine(f: OpBuilder, side: Any, length: Any) -> Any:
+    """side / length, with its limit for an infinite side, and zero for no length."""
+    return f.SelectV2(f.IsInf(side), f.Sign(side), f.DivNoNan(side, length))
+
+
+def _over_squared_length(f: OpBuilder, side: Any, other: Any) -> Any:
+    length = f.Hypot(side, other)
+    return f.DivNoNan(_cosine(f, side, length), length)
+
+
+def _share_of(f: OpBuilder, x: Any, y: Any) -> Any:
+    """exp(x) / (exp(x) + exp(y)). Equal infinities have no difference, and share equally."""
+    return f.Sigmoid(f.SelectV2(f.LogicalAnd(f.IsInf(x), f.Equal(x, y)), 0, x - y))
 
 
 def _chosen_when(comparison: str) -> tuple[Slope, Slope]:
@@ -101,9 +125,9 @@ def _chosen_when(comparison: str) -> tuple[Slope, Slope]:
 
 _QUOTIENT: tuple[Slope, Slope] = (lambda f, dz, x, y, z: dz / y, lambda f, dz, x, y, z: f.Neg(dz * z / y))
 
-_binary("Add", np.add, "numeric", operator.add, _unchanged, _unchanged)
-add = _binary("AddV2", np.add, "numeric", operator.add, _unchanged, _unchanged)
-_binary("Sub", np.subtract, "numeric", operator.sub, _unchanged, lambda f, dz, x, y, z: f.Neg(dz))
+_binary("Add", np.add, "numeric", operator.add, _unchanged, _unchanged, exact=True)
+add = _binary("AddV2", np.add, "numeric", operator.add, _unchanged, _unchanged, exact=True)
+_binary("Sub", np.subtract, "numeric", operator.sub, _unchanged, lambda f, dz, x, y, z: f.Neg(dz), exact=True)
 _binary("Mul", np.multiply, "numeric", operator.mul, lambda f, dz, x, y, z: dz * y, lambda f, dz, x, y, z: dz * x)
 _binary("RealDiv", np.divide, "inexact", operator.truediv, *_QUOTIENT)
 _binary("Div", _refusing_zero(_towards_zero), "numeric", operator.truediv, *_QUOTIENT)
@@ -126,22 +150,22 @@ _binary(
 )
 _binary(
     "MulNoNan",
-    lambda x, y: np.where(y == 0, np.zeros((), x.dtype), x * y),
+    _mul_no_nan,
     "inexact",
     operator.mul,
     lambda f, dz, x, y, z: f.MulNoNan(dz, y),
     lambda f, dz, x, y, z: f.MulNoNan(x, dz),
 )
 _binary("Pow", np.power, "numeric", operator.pow, _power_by_base, _power_by_exponent)
-_binary("Maximum", np.maximum, "real", max, *_chosen_when("GreaterEqual"))
-_binary("Minimum", np.minimum, "real", min, *_chosen_when("LessEqual"))
+_binary("Maximum", np.maximum, "real", max, *_chosen_when("GreaterEqual"), exact=True)
+_binary("Minimum", np.minimum, "real", min, *_chosen_when("LessEqual"), exact=True)
 _binary(
     "Atan2",
     np.arctan2,
     "float",
     math.atan2,
-    lambda f, dz, y, x, z: dz * x / (x * x + y * y),
-    lambda f, dz, y, x, z: f.Neg(dz * y / (x * x + y * y)),
+    lambda f, dz, y, x, z: dz * _over_squared_length(f, x, y),
+    lambda f, dz, y, x, z: f.Neg(dz * _over_squared_length(f, y, x)),
     arguments="y: T, x: T -> z: T",
 )
 _binary(
@@ -149,16 +173,16 @@ _binary(
     np.hypot,
     "float",
     math.hypot,
-    lambda f, dz, x, y, z: dz * f.DivNoNan(x, z),
-    lambda f, dz, x, y, z: dz * f.DivNoNan(y, z),
+    lambda f, dz, x, y, z: dz * _cosine(f, x, z),
+    lambda f, dz, x, y, z: dz * _cosine(f, y, z),
 )
 _binary(
     "LogAddExp",
     np.logaddexp,
     "float",
     lambda x, y: math.log(math.exp(x) + math.exp(y)),
-    lambda f, dz, x, y, z: dz * f.Exp(x - z),
-    lambda f, dz, x, y, z: dz * f.Exp(y - z),
+    lambda f, dz, x, y, z: dz * _share_of(f, x, y),
+    lambda f, dz, x, y, z: dz * _share_of(f, y, x),
 )
 _binary("CopySign", np.copysign, "float", math.copysign, lambda f, dz, x, y, z: dz * f.Sign(x) * f.Sign(z), None)
 _binary(
@@ -168,6 +192,7 @@ _binary(
     math.nextafter,
     _unchanged,
     None,
+    exact=True,
     arguments="x1: T, x2: T -> output: T",
     default="float32",
 )
@@ -198,7 +223,9 @@ def _backward(name: str, kernel: Callable[..., Any], derivative: Callable[[Any],
 
 
 _backward("TanhGrad", _tanh_grad, lambda y: 1 - y**2, lambda f, dz, y, dy, z: dz * dy * y * -2)
-_backward("SqrtGrad", lambda y, dy: dy / (y + y), lambda y: 0.5 / y, lambda f, dz, y, dy, z: f.Neg(dz * z / y))
+_backward(
+    "SqrtGrad", lambda y, dy: dy * y.dtype.type(0.5) / y, lambda y: 0.5 / y, lambda f, dz, y, dy, z: f.Neg(dz * z / y)
+)
 _backward("RsqrtGrad", _rsqrt_grad, lambda y: -0.5 * y**3, lambda f, dz, y, dy, z: dz * dy * y * y * -1.5)
 _backward("ReciprocalGrad", lambda y, dy: -dy * y * y, lambda y: -(y**2), lambda f, dz, y, dy, z: dz * dy * y * -2)
 
@@ -279,6 +306,8 @@ def _add_n_shape(inputs: list[Spec]) -> Shape:
 )
 def add_n(inputs: list[Array], out: Array | None = None) -> Any:
     total = inputs[0]
+    if (wide := accumulator(dtype := total.dtype, len(inputs))) != dtype:
+        return add_n.kernel([total.astype(wide), *inputs[1:]]).astype(dtype)
     for x in inputs[1:]:
         merge_shapes(total.shape, x.shape)
         total = np.add(total, x, out=out)

@@ -15,8 +15,9 @@ from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.ops.bias import DATA_FORMAT
 from eagerly_core.ops.builder import OpBuilder
-from eagerly_core.ops.floats import noise, widened
+from eagerly_core.ops.floats import accumulator, noise, rechecked, widened
 from eagerly_core.ops.gradient_tools import is_known
+from eagerly_core.ops.matmul import product
 from eagerly_core.ops.registry import Node, Op, Sample, op
 from eagerly_core.ops.shape_rules import shape_in
 from eagerly_core.ops.windows import ANY_PADDING, PADDING, VOLUME_FORMAT, Windows
@@ -46,16 +47,17 @@ def _dense(windows: Windows, padded: Array, filters: Array) -> Array:
     patches, positions, weights = windows.patches(padded), padded.ndim - 1, _matrix(filters)
     result = np.empty((*patches.shape[:positions], filters.shape[-1]), padded.dtype)
     for piece in _pieces(patches):
-        np.matmul(_matrix(patches[piece], positions), weights, _matrix(result[piece]))
+        product(_matrix(patches[piece], positions), weights, _matrix(result[piece]))
     return result
 
 
 def _dense_to_filter(windows: Windows, padded: Array, dy: Array) -> Array:
     patches, positions = windows.patches(padded), padded.ndim - 1
-    total = np.zeros((math.prod(patches.shape[positions:]), dy.shape[-1]), dy.dtype)
-    for piece in _pieces(patches):
-        total += _matrix(patches[piece], positions).T @ _matrix(dy[piece])
-    return total
+    pieces = list(_pieces(patches))
+    total = np.zeros((math.prod(patches.shape[positions:]), dy.shape[-1]), accumulator(dy.dtype, len(pieces)))
+    for piece in pieces:
+        total += product(_matrix(patches[piece], positions).T, _matrix(dy[piece]))
+    return total.astype(dy.dtype, copy=False)
 
 
 def _depthwise(windows: Windows, padded: Array, filters: Array) -> Array:
@@ -65,6 +67,11 @@ def _depthwise(windows: Windows, padded: Array, filters: Array) -> Array:
 
 def _by_channel(dy: Array, channels: int) -> Array:
     return dy.reshape(*dy.shape[:3], channels, dy.shape[3] // max(channels, 1))
+
+
+def _depthwise_to_filter(windows: Windows, padded: Array, dy: Array) -> Any:
+    wide, parts = accumulator(dy.dtype, math.prod(dy.shape[:3])), _by_channel(dy, padded.shape[3])
+    return np.einsum("nhwijc,nhwcm->ijcm", windows.patches(padded), parts, dtype=wide).astype(dy.dtype, copy=False)
 
 
 class _Kind(NamedTuple):
@@ -87,7 +94,7 @@ _DENSE = _Kind(
 _DEPTHWISE = _Kind(
     lambda channels, each: None if channels is None or each is None else channels * each,
     _depthwise,
-    lambda windows, x, dy: np.einsum("nhwijc,nhwcm->ijcm", windows.patches(x), _by_channel(dy, x.shape[3])),
+    _depthwise_to_filter,
     lambda dy, tap: np.einsum("nhwcm,cm->nhwc", _by_channel(dy, len(tap)), tap),
     lambda w: np.einsum("ijcm,cd->ijcdm", w, np.eye(w.shape[2])).reshape(*w.shape[:3], -1),
 )
@@ -196,6 +203,7 @@ def _convolution(name: str, kind: _Kind, attrs: str, axes: int = 2) -> Op:
 
     @op(name, "input: T, filter: T -> output: T", attrs, shape=output_shape, samples=lambda: _samples(kind, axes, 0))
     @widened
+    @rechecked
     def forward(images: Array, filters: Array, **attrs: Any) -> Array:
         windows, _ = _geometry(kind, images.shape, filters.shape, attrs)
         groups = _in_groups(windows, filters.shape, windows.padded(images), filters)
@@ -210,6 +218,7 @@ def _convolution(name: str, kind: _Kind, attrs: str, axes: int = 2) -> Op:
         samples=lambda: _samples(kind, axes, 1),
     )
     @widened
+    @rechecked
     def to_images(sizes: Array, filters: Array, dy: Array, **attrs: Any) -> Array:
         windows = backward(tuple(sizes.tolist()), filters.shape, dy.shape, attrs)
         canvas = windows.canvas(dy.dtype, 0, windows.batch, windows.channels)
@@ -228,6 +237,7 @@ def _convolution(name: str, kind: _Kind, attrs: str, axes: int = 2) -> Op:
         samples=lambda: _samples(kind, axes, 2),
     )
     @widened
+    @rechecked
     def to_filter(images: Array, sizes: Array, dy: Array, **attrs: Any) -> Array:
         windows = backward(images.shape, shape := tuple(sizes.tolist()), dy.shape, attrs)
         groups = _in_groups(windows, shape, windows.padded(images), windows.to_channels_last(dy))

@@ -1,23 +1,24 @@
 """Cholesky, QR, singular value and eigenvalue decompositions, over stacks of matrices.
 
-The gradients of singular vectors and eigenvectors hold for distinct values, and for results that do not depend on
-the vectors' arbitrary signs or phases.
+A decomposition's vectors are arbitrary where values repeat, and so are their phases. A gradient that would depend on
+that choice raises an error.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
 
+from eagerly_core import dtypes
 from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import InvalidArgumentError, UnimplementedError
 from eagerly_core.ops.builder import OpBuilder
-from eagerly_core.ops.floats import noise
-from eagerly_core.ops.gradient_tools import conj, rank_of, size_along, vector_of
+from eagerly_core.ops.floats import DOUBLE, noise
+from eagerly_core.ops.gradient_tools import cast, rank_of, real_part, size_along, vector_of
 from eagerly_core.ops.matrices import (
     LAPACK,
     adjoint_of,
     dagger,
-    real_part,
     shorter,
     split,
     split_square,
@@ -25,6 +26,7 @@ from eagerly_core.ops.matrices import (
     stacked,
 )
 from eagerly_core.ops.registry import Node, Sample, op
+from eagerly_core.ops.unary import REAL_PART
 from eagerly_core.specs import Shape, Spec
 
 
@@ -56,6 +58,46 @@ def _first_columns(f: OpBuilder, x: Any, count: Any) -> Any:
 
 def _or_zeros(f: OpBuilder, gradient: Any, like: Any) -> Any:
     return f.ZerosLike(like) if gradient is None else gradient
+
+
+def _size(f: OpBuilder, x: Any) -> Any:
+    return f.ComplexAbs(x, Tout=REAL_PART[x.dtype]) if x.dtype.kind == "c" else f.Abs(x)
+
+
+def _largest(f: OpBuilder, x: Any, axes: tuple[int, ...]) -> Any:
+    """The largest size, or zero if there is no element."""
+    size = _size(f, x)
+    return f.Sum(size, axes, keep_dims=True) if 0 in (x.shape or ()) else f.Max(size, axes, keep_dims=True)
+
+
+def _is_noise(f: OpBuilder, x: Any, scale: Any) -> Any:
+    """Whether `x` is no more than the rounding error of numbers of the size `scale`."""
+    # NumPy decomposes in double precision, in many steps, and then rounds to the dtype.
+    return f.LessEqual(_size(f, x), scale * float(256 * np.finfo(float).eps + 4 * np.finfo(x.dtype).eps))
+
+
+def _is_used(f: OpBuilder, dvalues: Any, *dvectors: Any) -> Any:
+    """For each value, as a row: whether the loss depends on it or on one of its vectors."""
+    moved = [f.Any(f.NotEqual(each, 0), -2) for each in dvectors]
+    return f.ExpandDims(functools.reduce(f.LogicalOr, moved, f.NotEqual(dvalues, 0)), -2)
+
+
+def _over_gaps(f: OpBuilder, x: Any, values: Any, used: Any) -> Any:
+    """`x` over the differences of the values, with zeros on the diagonal."""
+    gaps = _gaps(f, values)
+    tied = _is_noise(f, gaps, f.ExpandDims(_largest(f, values, (-1,)), -1))
+    repeated = f.Greater(f.Sum(cast(f, tied, dtypes.int64), -2, keep_dims=True), 1)
+    message = (
+        "the vectors of a decomposition have no gradient where its values repeat, because they are arbitrary there; "
+        "use the values alone, or add noise to the matrix to part them"
+    )
+    return f.DivNoNan(f._Unless(x, f.LogicalAnd(repeated, used), message=message), f.SelectV2(tied, 0, gaps))
+
+
+def _unless_turned(f: OpBuilder, x: Any, turn: Any, dvectors: Any, freedom: str = "the phase of a vector") -> Any:
+    """`x`, unless `turn` shows that the loss changes with something that the decomposition chose at will."""
+    wrong = f.Greater(_size(f, turn), _largest(f, dvectors, (-2, -1)) * float(np.finfo(turn.dtype).eps) ** (1 / 3))
+    return f._Unless(x, wrong, message=f"the loss has no gradient, because it depends on {freedom}, which is arbitrary")
 
 
 def _cholesky_samples() -> list[Sample]:
@@ -104,18 +146,24 @@ def qr(x: Array, *, full_matrices: bool) -> Any:
 
 @qr.gradient
 def _(f: OpBuilder, node: Node, dq: Any, dr: Any) -> list[Any]:
-    (q, r), times = node.outputs, f.BatchMatMulV2
+    (x,), (q, r), times = node.inputs, node.outputs, f.BatchMatMulV2
     _, rows, columns = split(Spec(r.dtype, r.shape))
     if rows is not None and columns is not None and rows > columns:
         raise UnimplementedError("the complete QR decomposition of a tall matrix has no gradient; use the reduced one")
-    dq, dr = _or_zeros(f, dq, q), _or_zeros(f, dr, r)
+    diagonal = f.Sum(_diagonal(f, r), -2, keep_dims=True)
+    leading = f.Any(f.NotEqual(_diagonal(f, f.OnesLike(r)), 0), -2, keep_dims=True)
+    message = "the QR decomposition has no gradient where a column is a combination of those before it"
+    x = f._Unless(x, f.LogicalAnd(leading, _is_noise(f, diagonal, _largest(f, r, (-2,)))), message=message)
+    # The terms below nearly cancel, the more so as the columns are alike, so they are found in double precision.
+    q, r = f.Qr(cast(f, x, DOUBLE.get(x.dtype, x.dtype)), full_matrices=node.attrs["full_matrices"])
+    dq, dr = cast(f, _or_zeros(f, dq, q), q.dtype), cast(f, _or_zeros(f, dr, r), r.dtype)
     inside = times(q, dq, adj_x=True)
     mixed = inside - times(dr, r, adj_y=True)
     turned = dq + times(q, _half_lower(f, mixed - dagger(f, mixed)) - inside)
     # Only the first columns of a wide matrix decide q. This cuts them out, and pads their gradient again.
     first = _diagonal(f, f.OnesLike(r))
     inverse = f.MatrixInverse(times(r, first, adj_y=True))
-    return [times(turned, times(inverse, first, adj_x=True)) + times(q, dr)]
+    return [cast(f, times(turned, times(inverse, first, adj_x=True)) + times(q, dr), x.dtype)]
 
 
 def _svd_shape(x: Spec, *, compute_uv: bool, full_matrices: bool) -> list[Shape]:
@@ -156,21 +204,33 @@ def _(f: OpBuilder, node: Node, ds: Any, du: Any, dv: Any) -> list[Any]:
         return [times(u * f.ExpandDims(ds, -2), v, adj_y=True)]
     s = node.outputs[0]
     across, down = f.ExpandDims(s, -2), f.ExpandDims(s, -1)
+    is_zero = _is_noise(f, across, _largest(f, across, (-1,)))
 
-    def parts(whole: Any, dwhole: Any) -> tuple[Any, Any, Any]:
-        """The vectors that have a value, how their gradient turns them within their span, and how out of it."""
+    def parts(whole: Any, dwhole: Any) -> tuple[Any, Any, Any, Any]:
+        """The vectors that have a value, their gradient, how it turns them within their span, and how out of it."""
         dwhole = _or_zeros(f, dwhole, whole)
         vectors, dvectors = whole, dwhole
         if node.attrs["full_matrices"]:
             vectors, dvectors = (_first_columns(f, each, size_along(f, s, -1)) for each in (whole, dwhole))
+            spare = times(whole, dwhole, adj_y=True) - times(vectors, dvectors, adj_y=True)
+            spare = spare - times(times(spare, vectors), vectors, adj_y=True)
+            dwhole = _unless_turned(f, dwhole, spare - dagger(f, spare), dwhole, "the choice of the extra vectors")
         within = times(vectors, dvectors, adj_x=True)
         pull = dvectors - times(whole, times(dwhole, vectors, adj_x=True))
         outward = pull - times(vectors, times(vectors, pull, adj_x=True))
-        return vectors, within - dagger(f, within), f.DivNoNan(outward, across)
+        return vectors, dvectors, within - dagger(f, within), f.DivNoNan(outward, f.SelectV2(is_zero, 0, across))
 
-    (u, turn_u, out_u), (v, turn_v, out_v) = parts(node.outputs[1], du), parts(node.outputs[2], dv)
-    middle = f.DivNoNan(turn_u * across + down * turn_v, _gaps(f, s * s)) + _as_diagonal(f, ds)
-    middle = middle + f.DivNoNan(_diagonal(f, turn_u), 2 * across)
+    (u, du, turn_u, out_u), (v, dv, turn_v, out_v) = parts(node.outputs[1], du), parts(node.outputs[2], dv)
+    used = _is_used(f, ds, du, dv)
+    middle = _over_gaps(f, f.DivNoNan(turn_u * across + down * turn_v, across + down), s, used) + _as_diagonal(f, ds)
+    if x.dtype.kind == "c":
+        middle = middle + f.DivNoNan(_diagonal(f, turn_u), 2 * across)
+        middle = _unless_turned(f, middle, _diagonal(f, turn_u + turn_v), f.ConcatV2([du, dv], -2))
+    # The vectors of a zero are arbitrary too, unless real and square matrices leave them only one direction.
+    vanished = f.LogicalAnd(used, is_zero)
+    if x.dtype.kind != "c":
+        vanished = f.LogicalAnd(vanished, f.NotEqual(size_along(f, x, -2), size_along(f, x, -1)))
+    middle = f._Unless(middle, vanished, message="the vectors of a singular value of zero have no gradient")
     return [times(times(u, middle) + out_u, v, adj_y=True) + times(u, out_v, adj_y=True)]
 
 
@@ -201,9 +261,12 @@ def eigh(x: Array, *, compute_v: bool) -> list[Array]:
 @eigh.gradient
 def _(f: OpBuilder, node: Node, de: Any, dv: Any) -> list[Any]:
     e, v = node.outputs if node.attrs["compute_v"] else f.SelfAdjointEigV2(node.inputs[0])
-    times, middle = f.BatchMatMulV2, _as_diagonal(f, _or_zeros(f, de, e))
+    times, middle = f.BatchMatMulV2, _as_diagonal(f, de := _or_zeros(f, de, e))
     if dv is not None and node.attrs["compute_v"]:
-        middle = middle + f.DivNoNan(times(v, dv, adj_x=True), _gaps(f, e))
+        within = times(v, dv, adj_x=True)
+        if v.dtype.kind == "c":
+            within = _unless_turned(f, within, _diagonal(f, within - f.Conj(within)), dv)
+        middle = middle + _over_gaps(f, within, e, _is_used(f, de, dv))
     return [_onto_lower(f, times(v, times(middle, v, adj_y=True)))]
 
 
@@ -230,11 +293,16 @@ def eig(x: Array, *, compute_v: bool, Tout: DType) -> list[Array]:
 def _(f: OpBuilder, node: Node, de: Any, dv: Any) -> list[Any]:
     (x,), times = node.inputs, f.BatchMatMulV2
     e, v = node.outputs if node.attrs["compute_v"] else f.Eig(x, Tout=node.attrs["Tout"])
-    middle = _as_diagonal(f, _or_zeros(f, de, e))
+    middle = _as_diagonal(f, de := _or_zeros(f, de, e))
     if dv is not None and node.attrs["compute_v"]:
         within = times(v, dv, adj_x=True)
+        turn = _diagonal(f, within - f.Conj(within))
+        if x.dtype.kind != "c":
+            # The vector of a real value stays real, so it has no phase.
+            turn = f.SelectV2(f.ExpandDims(f.Equal(e, f.Conj(e)), -2), 0, turn)
+        within = _unless_turned(f, within, turn, dv)
         # The vectors have unit length, so the part of the gradient that would stretch them is removed.
         within = within - times(v, times(v, real_part(f, _diagonal(f, within))), adj_x=True)
-        middle = middle + f.DivNoNan(within, conj(f, _gaps(f, e)))
+        middle = middle + _over_gaps(f, within, f.Conj(e), _is_used(f, de, dv))
     dx = f.MatrixSolve(v, times(middle, v, adj_y=True), adjoint=True)
     return [dx if x.dtype.kind == "c" else f.Real(dx, Tout=x.dtype)]

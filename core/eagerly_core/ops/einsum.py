@@ -1,6 +1,8 @@
 """Sums of products of one or two tensors, in Einstein's notation. A label repeated in the output makes a diagonal."""
 
 import functools
+import itertools
+import math
 import re
 import string
 from collections.abc import Sequence
@@ -8,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from eagerly_core.dtypes import Array
+from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.ops.builder import OpBuilder
-from eagerly_core.ops.floats import noise, widened
+from eagerly_core.ops.floats import accumulator, noise, rechecked, widened
 from eagerly_core.ops.gradient_tools import conj, is_known, rank_of, unbroadcast
+from eagerly_core.ops.matmul import LONGEST_PRODUCT
 from eagerly_core.ops.registry import Node, Sample, op
 from eagerly_core.specs import Shape, Spec
 
@@ -69,18 +72,24 @@ def _shape(inputs: Sequence[Spec], *, equation: str) -> Shape:
 
 
 @functools.lru_cache(maxsize=256)
-def _plan(equation: str, ranks: tuple[int, ...]) -> tuple[str, bool, str]:
-    """An equation for NumPy, whether it multiplies matrices, and the output's labels if some are repeated."""
-    terms, output = spelled_out(equation, ranks)
+def _plan(equation: str, shapes: tuple[tuple[int, ...], ...], dtype: DType) -> tuple[str, bool, DType, str]:
+    """An equation for NumPy, whether to use BLAS, the dtype to add in, and the output's labels if some repeat."""
+    terms, output = spelled_out(equation, tuple(map(len, shapes)))
+    sizes = dict(sorted(zip("".join(terms), itertools.chain(*shapes), strict=True)))
+    summed = math.prod(size for label, size in sizes.items() if label not in output)
     contracts = len(terms) == 2 and bool(set(terms[0]) & set(terms[1]) - set(output))
-    return f"{','.join(terms)}->{unique(output)}", contracts, "" if output == unique(output) else output
+    large = contracts and math.prod(itertools.chain(*shapes)) > _WORTH_BLAS
+    wide = dtype if large and summed <= LONGEST_PRODUCT else accumulator(dtype, summed)
+    return f"{','.join(terms)}->{unique(output)}", large, wide, "" if output == unique(output) else output
 
 
 @widened
+@rechecked
 def _einsum(*operands: Array, equation: str) -> Any:
-    plain, contracts, repeated = _plan(equation, tuple([x.ndim for x in operands]))
-    large = contracts and operands[0].size * operands[1].size > _WORTH_BLAS
-    result = np.einsum(plain, *operands, optimize=large).astype(operands[0].dtype, copy=False)
+    dtype = operands[0].dtype
+    plain, large, wide, repeated = _plan(equation, tuple([x.shape for x in operands]), dtype)
+    factors = [x.astype(wide, copy=False) for x in operands] if large else operands
+    result = np.einsum(plain, *factors, optimize=large, dtype=wide).astype(dtype, copy=False)
     if not repeated:
         return result
     spread = np.zeros([result.shape[unique(repeated).index(label)] for label in repeated], result.dtype)

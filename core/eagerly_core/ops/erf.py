@@ -14,6 +14,7 @@ import numpy as np
 from eagerly_core.dtypes import Array, DType
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.floats import noise, widened
+from eagerly_core.ops.gradient_tools import wide_gradient
 from eagerly_core.ops.registry import Node, Sample, op
 from eagerly_core.ops.shape_rules import same_shape
 
@@ -64,7 +65,7 @@ def _register(name: str, exact: Callable[[float], float], sign: int) -> Any:
     def kernel(x: Array) -> Array:
         return _evaluate(_coefficients(exact, sign, x.dtype), x)
 
-    @kernel.gradient
+    @wide_gradient(kernel)
     def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
         return [dy * (sign * _SLOPE_AT_ZERO) * f.Exp(f.Neg(f.Square(node.inputs[0])))]
 

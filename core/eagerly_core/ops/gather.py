@@ -9,6 +9,7 @@ from eagerly_core import dtypes
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError, UnimplementedError
 from eagerly_core.ops.builder import OpBuilder
+from eagerly_core.ops.floats import DOUBLE, SHORT, accumulator
 from eagerly_core.ops.gradient_tools import (
     cast,
     constant_of,
@@ -165,8 +166,10 @@ def _scattered(shape: Shape, indices: Spec, updates: Spec) -> Shape:
 
 def add_at(target: Array, key: tuple[Any, ...], updates: Array) -> Array:
     """`target[key] += updates`, where a position that is named twice gets both updates."""
-    rows = key[0]
-    if (
+    rows, wide = key[0], accumulator(target.dtype, _most_repeats(target, key))
+    if wide != target.dtype:
+        target[...] = add_at(target.astype(wide), key, updates.astype(wide))
+    elif (
         all(item is ... for item in key[1:])
         and _are_rows_of(rows, target)
         and updates.shape == rows.shape + target.shape[1:]
@@ -178,6 +181,17 @@ def add_at(target: Array, key: tuple[Any, ...], updates: Array) -> Array:
     else:
         np.add.at(target, key, updates)
     return target
+
+
+def _most_repeats(target: Array, key: tuple[Any, ...]) -> int:
+    """No position gets more terms than this, counting the value that it has."""
+    indices = [item for item in key if isinstance(item, np.ndarray | np.integer) and item.dtype.kind != "b"]
+    masked = max((item.size for item in key if isinstance(item, np.ndarray) and item.dtype.kind == "b"), default=1)
+    count = np.broadcast(*indices).size * masked if indices else 1
+    # Counting takes a sort, which pays only where it may save widening a target that is larger.
+    if target.dtype in DOUBLE and SHORT <= count < target.size:
+        count = min(np.unique_counts(each).counts.max() * (count // each.size) for each in indices)
+    return count + 1
 
 
 def _are_rows_of(rows: Any, target: Array) -> bool:

@@ -1,10 +1,13 @@
 """Pieces of gradients that many ops share. Each issues no op where static shapes show that none is needed."""
 
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from eagerly_core import dtypes
 from eagerly_core.errors import UnimplementedError
 from eagerly_core.ops.builder import OpBuilder
+from eagerly_core.ops.floats import WIDER
+from eagerly_core.ops.registry import Gradient, Node, Op
 from eagerly_core.specs import Shape, merge_shapes
 
 
@@ -94,5 +97,39 @@ def conj(f: OpBuilder, x: Any) -> Any:
     return f.Conj(x) if x.dtype in dtypes.COMPLEX else x
 
 
+def real_part(f: OpBuilder, x: Any) -> Any:
+    """The real part, still in the dtype of `x`."""
+    return (x + f.Conj(x)) * 0.5 if x.dtype.kind == "c" else x
+
+
 def cast(f: OpBuilder, x: Any, dtype: dtypes.DType) -> Any:
     return x if x.dtype == dtype else f.Cast(x, DstT=dtype)
+
+
+def wide_gradient(op: Op, wider: Mapping[dtypes.DType, dtypes.DType] = WIDER) -> Callable[[Gradient], Gradient]:
+    """As `op.gradient`, for a rule of several steps.
+
+    For the dtypes in `wider`, the op and the rule run in the wider dtype, and each gradient is rounded once.
+    """
+
+    def register(rule: Gradient) -> Gradient:
+        @op.gradient
+        def widely(f: OpBuilder, node: Node, *dys: Any) -> Sequence[Any]:
+            if (narrow := node.attrs["T"]) not in wider:
+                return rule(f, node, *dys)
+
+            def widen(x: Any) -> Any:
+                return cast(f, x, wider[narrow]) if x is not None and x.dtype == narrow else x
+
+            inputs, attrs = list(map(widen, node.inputs)), {**node.attrs, "T": wider[narrow]}
+            outputs = getattr(f, op.name)(*inputs, **attrs)
+            wide = Node(inputs, [outputs] if op.signature.has_one_output else outputs, attrs, node.needed)
+            terms = zip(rule(f, wide, *map(widen, dys)), node.needed, strict=False)
+            return [
+                cast(f, term() if callable(term) else term, narrow) if needed and term is not None else None
+                for term, needed in terms
+            ]
+
+        return rule
+
+    return register

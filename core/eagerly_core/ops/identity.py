@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from eagerly_core.dtypes import Array
-from eagerly_core.errors import NotFoundError
+from eagerly_core.errors import InvalidArgumentError, NotFoundError
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.registry import Node, Sample, op
 from eagerly_core.runtime import Runtime
@@ -71,6 +71,23 @@ def prevent_gradient(x: Any) -> Any:
 @prevent_gradient.gradient
 def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
     raise NotFoundError(f"PreventGradient has no gradient: {node.attrs['message']}")
+
+
+@op(
+    "_Unless",
+    "input: T, wrong: bool -> output: T",
+    "message: string",
+    shape=lambda x, wrong: x.shape,
+    samples=lambda: [Sample(_M, _M < 0, message="unused", expect=_M)],
+)
+def unless(x: Any, wrong: Array, *, message: str) -> Any:
+    """Fails if any element of `wrong` is true. The error reaches whoever reads a result made from the output."""
+    if wrong.any():
+        raise InvalidArgumentError(message)
+    return x
+
+
+unless.gradient(lambda f, node, dy: [dy])
 
 
 def _const_shape(*, value: Array) -> Spec:

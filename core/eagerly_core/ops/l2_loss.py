@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from eagerly_core.dtypes import Array
-from eagerly_core.ops.floats import widened
+from eagerly_core.ops.floats import rescued, total, widened
 from eagerly_core.ops.registry import Sample, op
 from eagerly_core.ops.shape_rules import scalar_shape
 
@@ -18,8 +18,9 @@ from eagerly_core.ops.shape_rules import scalar_shape
     samples=lambda: [Sample(np.array([[3.0, -4.0]]), expect=12.5)],
 )
 @widened
+@rescued
 def l2_loss(x: Array) -> Any:
-    return np.vdot(x, x) / 2
+    return total(np.square(x).ravel(), 0) / 2
 
 
 l2_loss.gradient(lambda f, node, dy: [dy * node.inputs[0]])

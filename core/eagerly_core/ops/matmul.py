@@ -1,20 +1,27 @@
 """Matrix products."""
 
-import operator
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from eagerly_core.dtypes import Array, DType
+from eagerly_core import dtypes
+from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.ops.builder import OpBuilder
+from eagerly_core.ops.floats import DOUBLE, SHORT, WIDER, is_moderate, no_overflow, total
 from eagerly_core.ops.gradient_tools import conj, sum_to_shape
-from eagerly_core.ops.reduction import WIDER
 from eagerly_core.ops.registry import Kernel, Node, Sample, op
 from eagerly_core.ops.samples import complexes, floats
 from eagerly_core.ops.shape_rules import require_rank
 from eagerly_core.specs import Shape, Spec, broadcast_shapes, compatible
+
+# BLAS keeps running totals in the operands' dtype, so a longer product is added up from pieces.
+LONGEST_PRODUCT = 1 << 13
+# Operands up to this size are multiplied by the calling thread, so NumPy hears of an overflow.
+_SMALL = LONGEST_PRODUCT
+_matmul: Any = np.matmul
 
 
 def _product_sizes(a: tuple[int | None, ...], b: tuple[int | None, ...], flip_a: bool, flip_b: bool) -> Any:
@@ -27,12 +34,41 @@ def _product_sizes(a: tuple[int | None, ...], b: tuple[int | None, ...], flip_a:
     return rows, columns
 
 
-def _product(a: Array, b: Array, out: Array | None) -> Array:
+def _in_pieces(a: Array, b: Array) -> Any:
+    """A long product as the sum of short ones, which together take less memory than the operands."""
+    length = min(max(8 * min(a.shape[-2], b.shape[-1]), SHORT), LONGEST_PRODUCT)
+    count, rest = divmod(a.shape[-1], length)
+    left = a[..., rest:].reshape(*a.shape[:-1], count, length).swapaxes(-2, -3)
+    right = b[..., rest:, :].reshape(*b.shape[:-2], count, length, b.shape[-1])
+    return total(left @ right, -3) + a[..., :rest] @ b[..., :rest, :]
+
+
+def product(a: Array, b: Array, out: Array | None = None) -> Array:
     dtype = a.dtype
     if dtype in WIDER:
-        return _product(a.astype(WIDER[dtype]), b.astype(WIDER[dtype]), None).astype(dtype)
-    product: Array = np.matmul(a, b, out=out)
-    return product
+        return product(a.astype(WIDER[dtype]), b.astype(WIDER[dtype])).astype(dtype)
+    if a.size <= _SMALL and b.size <= _SMALL:
+        return _small_product(False, False, a, b, out)
+    if a.shape[-1] <= LONGEST_PRODUCT or dtype not in DOUBLE or a.shape[-1] != b.shape[-2]:
+        result: Array = np.matmul(a, b, out)
+    else:
+        result = np.positive(_in_pieces(a, b), out, dtype=dtype)
+    return _doubled_product(a, b, out) if dtype == dtypes.float32 and not is_moderate(result) else result
+
+
+def _small_product(flip_a: bool, flip_b: bool, a: Array, b: Array, out: Array | None = None) -> Array:
+    a, b = a.mT if flip_a else a, b.mT if flip_b else b
+    try:
+        result: Array = no_overflow().run(_matmul, a, b, out)
+    except FloatingPointError:
+        return _doubled_product(a, b, out)
+    return result
+
+
+def _doubled_product(a: Array, b: Array, out: Array | None) -> Array:
+    """For when a partial sum may have overflowed."""
+    result: Array = np.matmul(a, b, out, dtype=DOUBLE.get(a.dtype, a.dtype))
+    return result.astype(a.dtype, copy=False)
 
 
 def _matmul_shape(a: Spec, b: Spec, *, transpose_a: bool, transpose_b: bool) -> Any:
@@ -59,18 +95,16 @@ def _matmul_shape(a: Spec, b: Spec, *, transpose_a: bool, transpose_b: bool) -> 
 def matmul(a: Array, b: Array, *, transpose_a: bool, transpose_b: bool, out: Array | None = None) -> Array:
     if a.ndim != 2 or b.ndim != 2:
         raise InvalidArgumentError(f"a and b must be matrices, but their shapes are {list(a.shape)}, {list(b.shape)}")
-    return _product(a.T if transpose_a else a, b.T if transpose_b else b, out)
+    return product(a.T if transpose_a else a, b.T if transpose_b else b, out)
 
 
-def _direct(dtype: DType, flip_a: bool, flip_b: bool) -> Kernel | None:
-    if dtype in WIDER:
+def _direct(inputs: Sequence[Spec], flip_a: bool, flip_b: bool) -> Kernel | None:
+    if inputs[0].dtype in WIDER or any((x.size or 0) > _SMALL for x in inputs):
         return None
-    if flip_a:
-        return (lambda a, b: a.mT @ b.mT) if flip_b else lambda a, b: a.mT @ b
-    return (lambda a, b: a @ b.mT) if flip_b else operator.matmul
+    return functools.partial(_small_product, flip_a, flip_b)
 
 
-matmul.shortcut(lambda _, output, attrs: _direct(output.dtype, attrs["transpose_a"], attrs["transpose_b"]))
+matmul.shortcut(lambda inputs, _, attrs: _direct(inputs, attrs["transpose_a"], attrs["transpose_b"]))
 
 
 @matmul.gradient
@@ -121,10 +155,10 @@ def batch_matmul(x: Array, y: Array, *, adj_x: bool, adj_y: bool, out: Array | N
         raise InvalidArgumentError("x and y must each have at least two axes")
     x, y = _adjoint(x) if adj_x else x, _adjoint(y) if adj_y else y
     if y.ndim > 2 or not x.size or not x.flags.c_contiguous:
-        return _product(x, y, out)
+        return product(x, y, out)
     # One large product is much faster than a loop over small ones.
     rows = x.reshape(-1, x.shape[-1])
-    flat = _product(rows, y, None if out is None else out.reshape(len(rows), y.shape[1]))
+    flat = product(rows, y, None if out is None else out.reshape(len(rows), y.shape[1]))
     return out if out is not None and x.dtype not in WIDER else flat.reshape(*x.shape[:-1], y.shape[1])
 
 
@@ -132,7 +166,7 @@ def batch_matmul(x: Array, y: Array, *, adj_x: bool, adj_y: bool, out: Array | N
 def _(inputs: Sequence[Spec], output: Spec, attrs: Mapping[str, Any]) -> Kernel | None:
     if inputs[1].rank == 2 or output.dtype.kind == "c":
         return None
-    return _direct(output.dtype, attrs["adj_x"], attrs["adj_y"])
+    return _direct(inputs, attrs["adj_x"], attrs["adj_y"])
 
 
 @batch_matmul.gradient

@@ -1,5 +1,6 @@
 """Inverses, determinants and linear systems, over stacks of matrices."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,8 @@ from eagerly_core import dtypes
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.ops.builder import OpBuilder
-from eagerly_core.ops.floats import noise
-from eagerly_core.ops.gradient_tools import conj, unbroadcast
+from eagerly_core.ops.floats import DOUBLE, noise
+from eagerly_core.ops.gradient_tools import cast, conj, real_part, size_along, unbroadcast, with_shape
 from eagerly_core.ops.registry import Node, Sample, op
 from eagerly_core.specs import Shape, Spec, broadcast_shapes, compatible
 
@@ -55,9 +56,8 @@ def dagger(f: OpBuilder, x: Any) -> Any:
     return f.Einsum([conj(f, x)], equation="...ij->...ji")
 
 
-def real_part(f: OpBuilder, x: Any) -> Any:
-    """The real part, still in the dtype of `x`."""
-    return (x + f.Conj(x)) * 0.5 if x.dtype.kind == "c" else x
+def _doubled(x: Array) -> Array:
+    return x.astype(DOUBLE.get(x.dtype, x.dtype), copy=False)
 
 
 def _per_matrix(f: OpBuilder, x: Any) -> Any:
@@ -104,9 +104,41 @@ def determinant(x: Array) -> Any:
     return np.linalg.det(x)
 
 
-@determinant.gradient
+determinant.gradient(lambda f, node, dy: [_per_matrix(f, dy) * f._Cofactors(conj(f, node.inputs[0]))])
+
+
+@op(
+    "_Cofactors",
+    "input: T -> output: T",
+    LAPACK,
+    shape=square_shape,
+    samples=lambda: [
+        Sample(x, expect=lambda x: x[..., ::-1, ::-1] * [[1, -1], [-1, 1]])
+        for x in (np.array([noise(2, 2), [[1, 2], [2, 4]]]), np.array([[1j, 2], [2j, 4]]))
+    ],
+)
+def cofactors(x: Array) -> Array:
+    """The determinant's derivative by each element."""
+    wide = _doubled(x)
+    determinants, result = np.asarray(np.linalg.det(wide)), np.full_like(wide, np.nan)
+    regular = np.isfinite(determinants) & (np.abs(determinants) >= sys.float_info.min)
+    result[regular] = determinants[regular][:, None, None] * np.linalg.inv(wide[regular]).mT
+    # The others have no inverse, or a determinant out of range. With x = u s v', it is that of s that is needed.
+    if (rest := ~np.isfinite(result).all((-2, -1)) & np.isfinite(wide).all((-2, -1))).any():
+        u, singular, vh = np.linalg.svd(wide[rest])
+        others = np.where(np.eye(x.shape[-1], dtype=bool), 1, singular[:, None]).prod(-1, np.longdouble)
+        result[rest] = np.linalg.det(u @ vh)[:, None, None] * ((u * others[:, None].astype(float)) @ vh).conj()
+    return result.astype(x.dtype, copy=False)
+
+
+@cofactors.gradient
 def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
-    return [_per_matrix(f, dy * conj(f, node.outputs[0])) * f.MatrixInverse(node.inputs[0], adjoint=True)]
+    """sum(dy * cofactors) is the sum of the determinants of x with one row at a time replaced by that of dy."""
+    x = conj(f, node.inputs[0])
+    rows = f.Range(0, size_along(f, x, -1), 1, Tidx=dtypes.int64)
+    replaced = f.ExpandDims(f.Equal(f.ExpandDims(rows, -1), rows), -1)
+    each = f._Cofactors(f.SelectV2(replaced, f.ExpandDims(dy, -3), f.ExpandDims(x, -3)))
+    return [with_shape(f, f.Sum(f.SelectV2(replaced, 0, each), -3), x.shape)]
 
 
 @op(
@@ -166,16 +198,16 @@ def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
     ]
 
 
-def _significant(singular: Array, shape: tuple[int, ...], rtol: Array) -> Any:
+def _significant(singular: Array, x: Array, rtol: Array) -> Any:
     """Which singular values exceed `rtol` times the largest. A negative `rtol` stands for the rounding error."""
-    rtol = np.where(rtol < 0, max(shape[-2:]) * np.finfo(singular.dtype).eps, rtol)
+    rtol = np.where(rtol < 0, max(x.shape[-2:]) * np.finfo(x.dtype).eps, rtol)
     return singular > rtol[..., None] * singular[..., :1]
 
 
 def _inverted_factors(x: Array, rtol: Array) -> tuple[Array, Array, Array]:
-    """Two factors of the pseudo-inverse, and the singular values."""
-    u, singular, vh = np.linalg.svd(x, full_matrices=False)
-    reciprocal = np.where(_significant(singular, x.shape, rtol), 1 / singular, 0)
+    """Two factors of the pseudo-inverse, and the singular values, in double precision."""
+    u, singular, vh = np.linalg.svd(_doubled(x), full_matrices=False)
+    reciprocal = np.where(_significant(singular, x, rtol), 1 / singular, 0)
     return adjoint_of(vh) * reciprocal[..., None, :], adjoint_of(u), singular
 
 
@@ -200,7 +232,7 @@ def _pseudo_inverse_shape(x: Spec, rtol: Spec) -> Shape:
     samples=lambda: [Sample(np.outer(noise(3), noise(2)), np.array(-1.0), expect=np.array(1))],
 )
 def rank(x: Array, rtol: Array) -> Any:
-    return _significant(np.linalg.svdvals(x), x.shape, rtol).sum(-1, dtypes.int64)
+    return _significant(np.linalg.svdvals(_doubled(x)), x, rtol).sum(-1, dtypes.int64)
 
 
 @op(
@@ -215,7 +247,7 @@ def rank(x: Array, rtol: Array) -> Any:
 )
 def pseudo_inverse(x: Array, rtol: Array) -> Any:
     left, right, _ = _inverted_factors(x, rtol)
-    return left @ right
+    return (left @ right).astype(x.dtype)
 
 
 def _through_pseudo_inverse(f: OpBuilder, x: Any, y: Any, dy: Any) -> Any:
@@ -223,10 +255,13 @@ def _through_pseudo_inverse(f: OpBuilder, x: Any, y: Any, dy: Any) -> Any:
     if x.shape and None not in x.shape[-2:] and x.shape[-2] < x.shape[-1]:
         # The products below are square in the columns, so those should be the shorter side.
         return dagger(f, _through_pseudo_inverse(f, dagger(f, x), dagger(f, y), dagger(f, dy)))
+    if x.dtype in DOUBLE:
+        # The products below may be out of range, or nearly cancel.
+        return cast(f, _through_pseudo_inverse(f, *(cast(f, each, DOUBLE[x.dtype]) for each in (x, y, dy))), x.dtype)
     times = f.BatchMatMulV2
-    tall, square = times(dy, times(y, y, adj_y=True), adj_x=True), times(y, dy, adj_y=True)
+    gram, square = times(y, y, adj_y=True), times(y, dy, adj_y=True)
     inner = square - times(square, times(y, x)) - dagger(f, square)
-    return times(y, inner, adj_x=True) + tall - times(x, times(y, tall))
+    return times(y, inner, adj_x=True) + times(dagger(f, dy) - times(x, square), gram)
 
 
 @pseudo_inverse.gradient
@@ -252,8 +287,8 @@ def _normal_equations(a: Array, b: Array, rtol: Array) -> list[Any]:
 )
 def least_squares(matrix: Array, rhs: Array, rtol: Array) -> list[Any]:
     left, right, singular = _inverted_factors(matrix, rtol)
-    kept = _significant(singular, matrix.shape, rtol).sum(-1, dtypes.int64)
-    return [left @ (right @ rhs), kept, singular.astype(matrix.dtype)]
+    kept = _significant(singular, matrix, rtol).sum(-1, dtypes.int64)
+    return [(left @ (right @ rhs)).astype(rhs.dtype), kept, singular.astype(matrix.dtype)]
 
 
 @least_squares.gradient

@@ -19,6 +19,7 @@ from eagerly_core.ops.bias import DATA_FORMAT, bias_add, bias_add_grad
 from eagerly_core.ops.convolution import DILATIONS, GEOMETRY, conv2d
 from eagerly_core.ops.floats import widened
 from eagerly_core.ops.fused import EPILOGUE, call, pointwise_sample, single
+from eagerly_core.ops.reduction import half_deviations, sum_of_squares
 from eagerly_core.ops.registry import Op, Sample, lookup, op
 from eagerly_core.ops.shape_rules import same_shape
 from eagerly_core.ops.signature import Signature
@@ -96,7 +97,10 @@ _activation("_MklFusedMish", "Mish", "", lambda x: x * np.tanh(np.log(1 + np.exp
 )
 @widened
 def layer_norm(x: Array, scale: Array, offset: Array, *, epsilon: float) -> Any:
-    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + epsilon) * scale + offset
+    last = np.array(-1)
+    halves = half_deviations.kernel(x, last)
+    spread = sum_of_squares.kernel(halves, last, np.array(x.shape[-1]), keep_dims=True, root=True, epsilon=epsilon / 4)
+    return halves / spread * scale + offset
 
 
 def _half_each_way(x: Array, scale: Array, offset: Array) -> Any:

@@ -6,6 +6,7 @@ import numpy as np
 
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.ops.gather import add_at
 from eagerly_core.ops.registry import op
 from eagerly_core.ops.variable_ops import checked_rows
 from eagerly_core.specs import Spec, spec_of
@@ -100,8 +101,7 @@ def apply_adam_to_rows(
     """The same for a sparse gradient. Other rows, and their moments, stay as they are."""
     rows, positions = np.unique(var.extract(lambda array: checked_rows(array, indices)), return_inverse=True)
     value, first, second = (handle.extract(lambda array: array[rows]) for handle in (var, m, v))
-    summed = np.zeros_like(first)
-    np.add.at(summed, positions, grad)
+    summed = add_at(np.zeros_like(first), (positions,), grad.astype(first.dtype, copy=False))
     count = step.read() + 1
     change, first, second = _adam(value, first, second, int(count), summed, settings)
     var.update(lambda array: array.__setitem__(rows, array[rows] - change))

@@ -1,18 +1,19 @@
 """The maximum and the mean of each window. Padding never counts in either."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from eagerly_core.dtypes import Array
+from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.ops.bias import DATA_FORMAT
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.convolution import sizes_of, stated_sizes
-from eagerly_core.ops.floats import widened
+from eagerly_core.ops.floats import accumulator, rescued, widened
 from eagerly_core.ops.registry import Kernel, Node, Op, Sample, op
 from eagerly_core.ops.windows import ANY_PADDING, PADDING, VOLUME_FORMAT, Windows, spatial
 from eagerly_core.specs import Shape, Spec, merge_shapes
@@ -39,7 +40,7 @@ def _pooled_shape(images: Spec, **attrs: Any) -> Shape:
 
 def _folded(combine: np.ufunc, windows: Windows, padded: Array) -> Array:
     taps = windows.taps(padded)
-    result = next(taps).copy()
+    result = next(taps).astype(accumulator(padded.dtype, windows.size) if combine is np.add else padded.dtype, "C")
     for tap in taps:
         combine(result, tap, out=result)
     return result
@@ -74,14 +75,19 @@ def _max_pool_grad_shape(images: Spec, pooled: Spec, dy: Spec, **attrs: Any) -> 
     return images.shape
 
 
+def _spread(windows: Windows, shares: Iterable[Array], dtype: DType) -> Array:
+    """The sum of each tap's share, put back where the tap read."""
+    canvas = windows.canvas(accumulator(dtype, windows.size), 0, windows.batch, windows.channels)
+    for under, share in zip(windows.taps(canvas), shares, strict=False):
+        under += share
+    return windows.cropped(canvas).astype(dtype, copy=False)
+
+
 def _gradient_to(chosen: Callable[[Windows, Array], Iterator[Array]]) -> Kernel:
     @widened
     def kernel(images: Array, pooled: Array, dy: Array, **attrs: Any) -> Array:
         windows = _windows(images.shape, attrs, dy.shape)
-        canvas = windows.canvas(dy.dtype, 0, windows.batch, windows.channels)
-        for under, wins in zip(windows.taps(canvas), chosen(windows, images), strict=True):
-            under += windows.to_channels_last(dy) * wins
-        return windows.cropped(canvas)
+        return _spread(windows, (windows.to_channels_last(dy) * wins for wins in chosen(windows, images)), dy.dtype)
 
     return kernel
 
@@ -93,11 +99,17 @@ def _max_pool_grad_grad_shape(images: Spec, pooled: Spec, dx: Spec, **attrs: Any
     return _pooled_shape(Spec(images.dtype, merge_shapes(images.shape, dx.shape)), **attrs)
 
 
-def _max_pool_grad_grad(images: Array, pooled: Array, dx: Array, **attrs: Any) -> Array:
-    windows = _windows(merge_shapes(images.shape, dx.shape), attrs)
-    taps = windows.taps(windows.padded(dx))
-    chosen: Any = sum(tap * wins for tap, wins in zip(taps, _winners(windows, images), strict=True))
-    return windows.from_channels_last(chosen)
+def _gradient_from(chosen: Callable[[Windows, Array], Iterator[Array]]) -> Kernel:
+    """The transpose of `_gradient_to`."""
+
+    @widened
+    def kernel(images: Array, pooled: Array, dx: Array, **attrs: Any) -> Array:
+        windows = _windows(merge_shapes(images.shape, dx.shape), attrs)
+        taps = windows.taps(windows.padded(dx))
+        picked: Any = sum(tap * wins for tap, wins in zip(taps, chosen(windows, images), strict=True))
+        return windows.from_channels_last(picked)
+
+    return kernel
 
 
 def _counts(windows: Windows, dtype: Any) -> Array:
@@ -108,6 +120,7 @@ def _counts(windows: Windows, dtype: Any) -> Array:
 
 
 @widened
+@rescued
 def _avg_pool(images: Array, **attrs: Any) -> Array:
     windows = _windows(images.shape, attrs)
     totals = _folded(np.add, windows, windows.padded(images))
@@ -124,10 +137,7 @@ def _avg_pool_grad_shape(sizes: Spec, dy: Spec, **attrs: Any) -> Shape:
 def _avg_pool_grad(sizes: Array, dy: Array, **attrs: Any) -> Array:
     windows = _windows(tuple(sizes.tolist()), attrs, dy.shape)
     shares = windows.to_channels_last(dy) / _counts(windows, dy.dtype)
-    canvas = windows.canvas(dy.dtype, 0, windows.batch, windows.channels)
-    for under in windows.taps(canvas):
-        under += shares
-    return windows.cropped(canvas)
+    return _spread(windows, itertools.repeat(shares), dy.dtype)
 
 
 def _samples(rank: int, which: str) -> list[Sample]:
@@ -158,29 +168,36 @@ def _pooling(rank: int) -> None:
     plain = f"T: {{float}}; {window}; {PADDING}"
     if rank == 4:
         value, seen, of_max = "value", "T", f"T: {{float}} = float32; {window}; {ANY_PADDING}"
-        of_max_grad, max_grad = of_max, gradient_to_first_maximum
+        of_max_grad = of_max
     else:
         value, seen, of_max = "input", "TInput", plain
         of_max_grad = f"T: {{float}} = float32; TInput: {{float}} = float32; {window}; {PADDING}"
-        # Unlike its other max-pool gradients, TensorFlow's MaxPool3DGrad gives every tied element the whole of it.
-        max_grad = _gradient_to(_ties)
 
     def register(name: str, inputs: str, attrs: str, kernel: Kernel, shape: Any, which: str, **more: Any) -> Op:
         name, samples = name.replace("Pool", f"Pool{suffix}"), functools.partial(_samples, rank, which)
         return op(name, f"{inputs} -> output: T", attrs, shape=shape, samples=samples, **more)(kernel)
 
     largest = register("MaxPool", "input: T", of_max, _max_pool, _pooled_shape, "max")
-    inputs = f"orig_input: {seen}, orig_output: {seen}, grad: T"
-    to_largest = register("MaxPoolGrad", inputs, of_max_grad, max_grad, _max_pool_grad_shape, "max grad")
-    inputs = "orig_input: T, orig_output: T, grad: T"
-    chosen = register("MaxPoolGradGrad", inputs, plain, _max_pool_grad_grad, _max_pool_grad_grad_shape, "max grad grad")
+
+    def transposes(to_name: str, from_name: str, chosen: Callable[[Windows, Array], Iterator[Array]]) -> Op:
+        """The op that sends a gradient to the chosen elements, and the op that picks it from them again."""
+        inputs = f"orig_input: {seen}, orig_output: {seen}, grad: T"
+        to = register(to_name, inputs, of_max_grad, _gradient_to(chosen), _max_pool_grad_shape, "max grad")
+        inputs = "orig_input: T, orig_output: T, grad: T"
+        back = register(from_name, inputs, plain, _gradient_from(chosen), _max_pool_grad_grad_shape, "max grad grad")
+        to.gradient(lambda f, node, dx: [None, None, lambda: _like(node, f, back, *node.inputs[:2], dx)])
+        back.gradient(lambda f, node, dy: [None, None, lambda: _like(node, f, to, *node.inputs[:2], dy)])
+        return to
+
+    to_largest = transposes("MaxPoolGrad" if rank == 4 else "_MaxPoolGradToFirst", "MaxPoolGradGrad", _winners)
+    if rank == 5:
+        # TensorFlow's MaxPool3DGrad gives every tied element the whole gradient, so it is not that of MaxPool3D.
+        transposes("MaxPoolGrad", "_MaxPoolGradFromTies", _ties)
     mean = register("AvgPool", f"{value}: T", plain, _avg_pool, _pooled_shape, "mean")
     inputs, static = "orig_input_shape: int32, grad: T", ["orig_input_shape"]
     to_mean = register("AvgPoolGrad", inputs, plain, _avg_pool_grad, _avg_pool_grad_shape, "mean grad", static=static)
 
     largest.gradient(lambda f, node, dy: [_like(node, f, to_largest, node.inputs[0], node.outputs[0], dy)])
-    to_largest.gradient(lambda f, node, dx: [None, None, lambda: _like(node, f, chosen, *node.inputs[:2], dx)])
-    chosen.gradient(lambda f, node, dy: [None, None, lambda: _like(node, f, to_largest, *node.inputs[:2], dy)])
     mean.gradient(lambda f, node, dy: [_like(node, f, to_mean, sizes_of(f, node.inputs[0]), dy)])
     to_mean.gradient(lambda f, node, dx: [None, _like(node, f, mean, dx)])
 

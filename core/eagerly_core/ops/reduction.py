@@ -4,23 +4,24 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from eagerly_core import dtypes
 from eagerly_core.dtypes import Array, DType
-from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.errors import InvalidArgumentError, UnimplementedError
 from eagerly_core.ops.builder import OpBuilder
-from eagerly_core.ops.gradient_tools import broadcast_like, cast, conj, is_known
-from eagerly_core.ops.registry import Kernel, Node, Op, Sample, op
+from eagerly_core.ops.floats import DOUBLE, WIDER, accumulator, rescued, total, widened
+from eagerly_core.ops.gradient_tools import broadcast_like, cast, conj, is_known, real_part, wide_gradient
+from eagerly_core.ops.registry import Node, Op, Sample, op
 from eagerly_core.ops.samples import bools, floats
 from eagerly_core.ops.shape_rules import axis_in, ints_in, normalize_axes, of_rank
 from eagerly_core.specs import Shape, Spec, format_shape
 
-# Half precision loses whole addends after a few hundred terms, and NumPy has no fast loops for it.
-WIDER = {dtypes.float16: dtypes.float32, dtypes.bfloat16: dtypes.float32}
+_SCANNED_AT_ONCE, _FEWEST_SCANNED = 1 << 13, 256
 
 
 def _reduced_shape(x: Spec, axes: Spec, *, keep_dims: bool) -> Shape:
@@ -55,15 +56,29 @@ def _reducer(ufunc: np.ufunc) -> Callable[..., Any]:
     return kernel
 
 
-_add_up: Callable[..., Any] = np.add.reduce
+def _sum_along(axis: Any, keep_dims: bool, x: Array) -> Any:
+    result = total(x, axis, keep_dims)
+    return result if result.dtype is x.dtype else result.astype(x.dtype)
+
+
+def _mean_along(axis: Any, keep_dims: bool, x: Array) -> Any:
+    dtype = x.dtype
+    sums = np.sum(x, axis, dtypes.float64, keepdims=keep_dims) if dtype.kind in "iu" else total(x, axis, keep_dims)
+    mean = sums / (x.size // (sums.size or 1))
+    return mean if mean.dtype is dtype else mean.astype(dtype)
+
+
+def _sum(x: Array, axes: Array, *, keep_dims: bool) -> Any:
+    return _sum_along(tuple(axes.tolist()) if axes.ndim else axes.item(), keep_dims, x)
 
 
 def _mean(x: Array, axes: Array, *, keep_dims: bool) -> Any:
-    dtype = x.dtype
-    axis = tuple(axes.tolist()) if axes.ndim else axes.item()
-    total = _add_up(x, axis, dtypes.float64 if dtype.kind in "iu" else WIDER.get(dtype, dtype), keepdims=keep_dims)
-    mean = total / (x.size // (total.size or 1))
-    return mean if mean.dtype is dtype else mean.astype(dtype)
+    return _mean_along(tuple(axes.tolist()) if axes.ndim else axes.item(), keep_dims, x)
+
+
+@rescued
+def _prod(x: Array, axes: Array, *, keep_dims: bool) -> Any:
+    return np.prod(x, tuple(axes.ravel().tolist()), DOUBLE.get(x.dtype, x.dtype), keepdims=keep_dims)
 
 
 def _by_rows(reference: Callable[[list[Any]], Any]) -> Callable[..., Any]:
@@ -95,29 +110,17 @@ def _reduction(name: str, kernel: Callable[..., Any], allowed: str, reference: C
     )(kernel)
 
 
-sum_ = _reduction("Sum", _reducer(np.add), "numeric", sum)
+sum_ = _reduction("Sum", _sum, "numeric", sum)
 mean = _reduction("Mean", _mean, "numeric", lambda row: sum(row) / len(row))
-prod = _reduction("Prod", _reducer(np.multiply), "numeric", math.prod)
+prod = _reduction("Prod", _prod, "numeric", math.prod)
 max_ = _reduction("Max", _reducer(np.maximum), "real", max)
 min_ = _reduction("Min", _reducer(np.minimum), "real", min)
 _reduction("All", _reducer(np.logical_and), "bool", all)
 _reduction("Any", _reducer(np.logical_or), "bool", any)
 
 
-@sum_.shortcut
-def _sum_shortcut(inputs: Sequence[Spec], output: Spec, attrs: Mapping[str, Any]) -> Kernel | None:
-    if output.dtype not in dtypes.INEXACT or output.dtype in WIDER:
-        return None
-    return functools.partial(_add_up, axis=inputs[1].value, keepdims=attrs["keep_dims"])
-
-
-@mean.shortcut
-def _(inputs: Sequence[Spec], output: Spec, attrs: Mapping[str, Any]) -> Kernel | None:
-    total = _sum_shortcut(inputs, output, attrs)
-    if total is None:
-        return None
-    count = np.array((inputs[0].size or 0) // (output.size or 1), output.dtype)
-    return lambda x: total(x) / count
+sum_.shortcut(lambda inputs, _, attrs: functools.partial(_sum_along, inputs[1].value, attrs["keep_dims"]))
+mean.shortcut(lambda inputs, _, attrs: functools.partial(_mean_along, inputs[1].value, attrs["keep_dims"]))
 
 
 def _kept(f: OpBuilder, node: Node, reduced: Any) -> Any:
@@ -132,34 +135,95 @@ def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
 
 @mean.gradient
 def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
-    x = node.inputs[0]
-    # The count may be too large for half precision, though its reciprocal is not.
+    # The count's reciprocal may be too small for half precision, though the gradient is not.
+    x, wide = node.inputs[0], WIDER.get(dtype := dy.dtype)
     if is_known(x.shape) and is_known(dy.shape):
         share = math.prod(dy.shape) / max(math.prod(x.shape), 1)
     else:
         outputs, inputs = (cast(f, f.Size(each, out_type=dtypes.int64), dtypes.float64) for each in (dy, x))
-        share = cast(f, f.DivNoNan(outputs, inputs), dy.dtype)
-    return [broadcast_like(f, _kept(f, node, dy * share), x)]
+        share = cast(f, f.DivNoNan(outputs, inputs), wide or dtype)
+    return [broadcast_like(f, _kept(f, node, cast(f, cast(f, dy, wide) * share, dtype) if wide else dy * share), x)]
 
 
-@prod.gradient
+@wide_gradient(prod, DOUBLE)
 def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
-    x, axes = node.inputs
-    # The product of the others. Zeros cannot be divided out, so a lone zero is set aside and multiplied back in.
-    is_zero = f.Equal(x, 0)
-    lone = f.LogicalAnd(is_zero, f.Equal(f.Sum(cast(f, is_zero, dtypes.int64), axes, keep_dims=True), 1))
-    rest = f.Prod(f.SelectV2(lone, 1, x), axes, keep_dims=True)
-    others = f.SelectV2(lone, rest, f.DivNoNan(_kept(f, node, node.outputs[0]), x))
-    return [_kept(f, node, dy) * conj(f, others)]
+    """Each factor's is the product of the others."""
+    (x, axes), y = node.inputs, _kept(f, node, node.outputs[0])
+    if not is_known(axes.shape):
+        raise UnimplementedError("the gradient of Prod needs to know how many axes it multiplies along")
+    others, rest = f.OnesLike(x), x
+    for axis in f.Unpack(f.Reshape(axes, (-1,)), num=count) if (count := math.prod(axes.shape)) else ():
+        before, after = (f.Cumprod(rest, axis, exclusive=True, reverse=reverse) for reverse in (False, True))
+        others, rest = others * before * after, f.Prod(rest, axis, keep_dims=True)
+    # Those running products may leave the range of the dtype. Where the whole did not, dividing it is safe.
+    size = f.ComplexAbs(y, Tout=dtypes.float64) if y.dtype in dtypes.COMPLEX else f.Abs(y)
+    fits = f.LogicalAnd(f.IsFinite(size), f.GreaterEqual(size, sys.float_info.min))
+    quotient = f.SelectV2(fits, y, 0) / f.SelectV2(fits, x, 1)
+    return [_kept(f, node, dy) * conj(f, f.SelectV2(fits, quotient, others))]
 
 
-@max_.gradient
-@min_.gradient
+@wide_gradient(max_)
+@wide_gradient(min_)
 def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
     """Ties share the gradient equally."""
     x, axes = node.inputs
     chosen = cast(f, f.Equal(x, _kept(f, node, node.outputs[0])), x.dtype)
     return [chosen * (_kept(f, node, dy) / f.Sum(chosen, axes, keep_dims=True))]
+
+
+def _centred_shape(x: Spec, axes: Spec) -> Shape:
+    _reduced_shape(x, axes, keep_dims=True)
+    return x.shape
+
+
+@op(
+    "_HalfDeviations",
+    "input: T, axes: Tidx -> output: T",
+    "T: {float}; Tidx: {index} = int32",
+    shape=_centred_shape,
+    static=["axes"],
+    samples=lambda: [Sample(floats(2, 3), (1,), expect=_by_rows(lambda row: [(x - sum(row) / 3) / 2 for x in row]))],
+)
+@widened
+def half_deviations(x: Array, axes: Array) -> Any:
+    """(x - mean) / 2, which always fits the dtype, where x - mean may not."""
+    halves = x * 0.5
+    # The mean is rounded, by as much as a small spread around a large value. The second pass takes that error away.
+    for _ in range(2):
+        halves -= _mean(halves, axes, keep_dims=True)
+    return halves
+
+
+half_deviations.gradient(lambda f, node, dy: [f._HalfDeviations(dy, node.inputs[1])])
+
+
+@op(
+    "_SumOfSquares",
+    "input: T, axes: Tidx, divisor: float64 -> output: T",
+    "keep_dims: bool = False; root: bool = False; epsilon: float = 0; T: {inexact}; Tidx: {index} = int32",
+    shape=lambda x, axes, divisor, *, keep_dims: _reduced_shape(x, axes, keep_dims=keep_dims),
+    static=["axes"],
+    samples=lambda: [
+        Sample(np.array([[3.0, -4.0], [1.0, 2.0]]), (1,), 2.0, expect=[12.5, 2.5]),
+        Sample(np.array([[3.0], [-4.0]]), (0,), 1.0, keep_dims=True, root=True, epsilon=11, expect=[[6]]),
+        Sample(np.array([2 + 1j, 2j]), (0,), 1.0, root=True, expect=3),
+    ],
+)
+@widened
+@rescued
+def sum_of_squares(x: Array, axes: Array, divisor: Array, *, keep_dims: bool, root: bool, epsilon: float) -> Any:
+    """sum(abs(x) ** 2) / divisor + epsilon, or its root. It is one op because the squares may not fit the dtype."""
+    squares = np.square(np.abs(x) if x.dtype.kind == "c" else x)
+    result = total(squares, tuple(axes.ravel().tolist()), keep_dims) / divisor.item() + epsilon
+    return np.sqrt(result) if root else result
+
+
+@wide_gradient(sum_of_squares)
+def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
+    """A root of zero is at a corner, where the gradient is taken to be zero."""
+    x, _, divisor = node.inputs
+    share = _kept(f, node, real_part(f, dy)) / cast(f, divisor, x.dtype)
+    return [f.DivNoNan(x, _kept(f, node, node.outputs[0])) * share if node.attrs["root"] else x * (share * 2)]
 
 
 def _position_of(name: str, method: str, reference: Callable[[list[Any]], Any]) -> None:
@@ -191,14 +255,23 @@ def _scan_shape(x: Spec, axis: Spec) -> Shape:
 
 
 def _scan(name: str, ufunc: np.ufunc, reference: Callable[[Any, Any], Any]) -> Op:
+    @rescued
     def kernel(x: Array, axis: Array, *, exclusive: bool, reverse: bool) -> Array:
-        result = np.empty(x.shape, WIDER.get(x.dtype, x.dtype))
+        result = np.empty_like(x)
         source, target = (each.swapaxes(0, axis.item())[:: -1 if reverse else 1] for each in (x, result))
+        wide, carried = accumulator(x.dtype, len(source)), None
         if exclusive:
             target[:1] = ufunc.identity
             source, target = source[:-1], target[1:]
-        ufunc.accumulate(source, 0, result.dtype, target)
-        return result.astype(x.dtype, copy=False)
+        # A piece at a time, so that the wider copy stays in cache.
+        step = max(_SCANNED_AT_ONCE // (source[:1].size or 1), _FEWEST_SCANNED)
+        for start in range(0, len(source), step):
+            piece = source[start : start + step].astype(wide)
+            if carried is not None:
+                ufunc(carried, piece[:1], piece[:1])
+            ufunc.accumulate(piece, 0, wide, piece)
+            target[start : start + step], carried = piece, piece[-1:]
+        return result
 
     def running(row: list[Any]) -> list[Any]:
         return list(itertools.accumulate(row, reference, initial=ufunc.identity))
@@ -229,7 +302,7 @@ def _summed_backwards(f: OpBuilder, node: Node, dy: Any) -> Any:
 cumsum.gradient(lambda f, node, dy: [_summed_backwards(f, node, dy)])
 
 
-@cumprod.gradient
+@wide_gradient(cumprod, DOUBLE)
 def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
     x, axis, reverse = conj(f, node.inputs[0]), node.inputs[1], node.attrs["reverse"]
     # Each factor is divided out again, but for the first zero, where the products are taken without it.

@@ -12,7 +12,7 @@ from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.convolution import sizes_of
-from eagerly_core.ops.floats import noise, widened
+from eagerly_core.ops.floats import accumulator, noise, widened
 from eagerly_core.ops.registry import Node, Sample, op
 from eagerly_core.ops.shape_rules import shape_in
 from eagerly_core.specs import Shape, Spec, format_shape, merge_shapes, spec_of
@@ -73,8 +73,9 @@ def _along(vector: Array, axis: int) -> Array:
 def _summed_into(size: int, axis: int, places: Array, values: Array) -> Array:
     """The transpose of `take(places, axis)`. `places` never falls, so equal ones lie together."""
     total = np.zeros((*values.shape[:axis], size, *values.shape[axis + 1 :]), values.dtype)
+    wide = accumulator(values.dtype, values.shape[axis] // size)
     targets, starts = np.unique(places, return_index=True)
-    total.swapaxes(0, axis)[targets] = np.add.reduceat(values, starts, axis).swapaxes(0, axis)
+    total.swapaxes(0, axis)[targets] = np.add.reduceat(values, starts, axis, wide).swapaxes(0, axis)
     return total
 
 

@@ -7,13 +7,21 @@ import numpy as np
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.ops.builder import OpBuilder
-from eagerly_core.ops.floats import noise, widened
-from eagerly_core.ops.gradient_tools import unbroadcast
+from eagerly_core.ops.floats import SHORT, noise, total, widened
+from eagerly_core.ops.gradient_tools import unbroadcast, wide_gradient
 from eagerly_core.ops.registry import Node, Sample, op
 from eagerly_core.specs import Shape, Spec, broadcast_shapes, compatible, merge_shapes
 
 _SHORT_ROW = 16
-_largest, _total = np.maximum.reduce, np.add.reduce
+_ONE = np.ones((), np.float32)
+_largest = np.maximum.reduce
+_add_up: Any = np.add.reduce
+
+
+def _row_totals(x: Array) -> Any:
+    if x.shape[-1] <= SHORT:
+        return _add_up(x, -1, None, None, True)
+    return total(x, -1, True).astype(x.dtype, copy=False)
 
 
 def _shifted(logits: Array) -> Any:
@@ -25,7 +33,7 @@ def _shifted(logits: Array) -> Any:
 
 def _log_softmax(logits: Array) -> Any:
     shifted = _shifted(logits)
-    shifted -= np.log(_total(np.exp(shifted), -1, keepdims=True))
+    shifted -= np.log(_row_totals(np.exp(shifted)))
     return shifted
 
 
@@ -54,11 +62,11 @@ def _through_softmax(f: OpBuilder, y: Any, dy: Any) -> Any:
 def softmax(logits: Array) -> Any:
     weights = _shifted(logits)
     np.exp(weights, weights)
-    weights /= _total(weights, -1, keepdims=True)
+    weights /= _row_totals(weights)
     return weights
 
 
-@softmax.gradient
+@wide_gradient(softmax)
 def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
     return [_through_softmax(f, node.outputs[0], dy)]
 
@@ -72,7 +80,7 @@ log_softmax = op(
 )(widened(_log_softmax))
 
 
-@log_softmax.gradient
+@wide_gradient(log_softmax)
 def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
     return [dy - f.Sum(dy, -1, keep_dims=True) * f.Exp(node.outputs[0])]
 
@@ -111,15 +119,17 @@ def sparse_cross_entropy(features: Array, labels: Array) -> tuple[Array, Array]:
         raise InvalidArgumentError(f"label {label} is out of range: valid labels are 0 to {classes - 1}") from None
     backprop = np.ascontiguousarray(_shifted(features))
     flat = backprop.ravel()
-    loss = flat[chosen]
+    own = flat[chosen]
     np.exp(flat, flat)
-    totals = _total(backprop, 1)
-    backprop /= totals[:, None]
-    flat[chosen] -= 1
-    return np.log(totals) - loss, backprop
+    # Each total is taken less one, so that a loss that is tiny beside 1 keeps its digits.
+    flat[chosen] = below = np.expm1(own)
+    excess = _add_up(backprop, 1)
+    flat[chosen] = below - excess
+    backprop /= (excess + _ONE)[:, None]
+    return np.log1p(excess) - own, backprop
 
 
-@sparse_cross_entropy.gradient
+@wide_gradient(sparse_cross_entropy)
 def _(f: OpBuilder, node: Node, dloss: Any, dbackprop: Any) -> list[Any]:
     first = None if dloss is None else node.outputs[1] * f.ExpandDims(dloss, 1)
     if dbackprop is None:
@@ -147,10 +157,11 @@ def _dense_shape(features: Spec, labels: Spec) -> list[Shape]:
 def dense_cross_entropy(features: Array, labels: Array) -> tuple[Array, Array]:
     features, labels = np.broadcast_arrays(features, labels)
     logs = _log_softmax(features)
-    return -_total(labels * logs, -1), np.exp(logs) - labels
+    # A class that is masked with -inf adds nothing unless it has a label.
+    return -_row_totals(labels * np.where(labels == 0, 0, logs))[..., 0], np.exp(logs) - labels
 
 
-@dense_cross_entropy.gradient
+@wide_gradient(dense_cross_entropy)
 def _(f: OpBuilder, node: Node, dloss: Any, dbackprop: Any) -> list[Any]:
     # The `backprop` output is the gradient only for labels that sum to one, so it is not used here.
     features, labels = node.inputs

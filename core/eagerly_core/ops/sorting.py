@@ -10,9 +10,9 @@ from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.ops.advanced_indexing import take_along
 from eagerly_core.ops.builder import OpBuilder
+from eagerly_core.ops.floats import WIDER
 from eagerly_core.ops.gather import as_positions
 from eagerly_core.ops.gradient_tools import rank_of
-from eagerly_core.ops.reduction import WIDER
 from eagerly_core.ops.registry import Node, Sample, op
 from eagerly_core.ops.samples import floats
 from eagerly_core.ops.shape_rules import ints_in, require_rank, same_shape

@@ -12,7 +12,7 @@ from eagerly_core import dtypes
 from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.ops.builder import OpBuilder
-from eagerly_core.ops.gradient_tools import conj
+from eagerly_core.ops.gradient_tools import conj, wide_gradient
 from eagerly_core.ops.registry import Node, Op, Sample, op
 from eagerly_core.ops.samples import bools, complexes, each, floats, ints, positives
 from eagerly_core.ops.shape_rules import same_shape
@@ -43,12 +43,17 @@ def _unary(
     attrs = "" if allowed == "bool" else f"T: {{{allowed}}} = {default}"
     new = op(name, arguments, attrs, shape=same_shape, differentiable=slope is not None, samples=samples)(kernel)
     if slope is not None:
-        new.gradient(lambda f, node, dy: [slope(f, dy, conj(f, node.inputs[0]), conj(f, node.outputs[0]))])
+        wide_gradient(new)(lambda f, node, dy: [slope(f, dy, conj(f, node.inputs[0]), conj(f, node.outputs[0]))])
     return new
 
 
 def _rsqrt(x: Array, out: Array | None = None) -> Any:
     return np.reciprocal(np.sqrt(x, out=out), out=out)
+
+
+def _one_minus_square(f: OpBuilder, x: Any) -> Any:
+    """As a product, because the square's rounding error is most of the difference when x is near 1."""
+    return f.Sub(1, x) * (x + 1)
 
 
 _POSITIVE, _UNIT = (0.5, 2.5), (-0.9, 0.9)
@@ -65,19 +70,19 @@ _unary("Expm1", np.expm1, "inexact", math.expm1, lambda f, dy, x, y: dy * f.Exp(
 _unary("Log", np.log, "inexact", math.log, lambda f, dy, x, y: dy / x, _POSITIVE)
 _unary("Log1p", np.log1p, "inexact", math.log1p, lambda f, dy, x, y: dy / (x + 1), _POSITIVE)
 _unary("Log2", np.log2, "inexact", math.log2, lambda f, dy, x, y: dy / (x * math.log(2)), _POSITIVE)
-_unary("Log10", np.log10, "inexact", math.log10, lambda f, dy, x, y: dy / (x * math.log(10)), _POSITIVE)
+_unary("Log10", np.log10, "inexact", math.log10, lambda f, dy, x, y: dy / math.log(10) / x, _POSITIVE)
 _unary("Sin", np.sin, "inexact", math.sin, lambda f, dy, x, y: dy * f.Cos(x))
 _unary("Cos", np.cos, "inexact", math.cos, lambda f, dy, x, y: f.Neg(dy * f.Sin(x)))
 _unary("Tan", np.tan, "inexact", math.tan, lambda f, dy, x, y: dy * (y * y + 1), _UNIT)
-_unary("Asin", np.arcsin, "inexact", math.asin, lambda f, dy, x, y: dy * f.Rsqrt(f.Sub(1, x * x)), _UNIT)
-_unary("Acos", np.arccos, "inexact", math.acos, lambda f, dy, x, y: f.Neg(dy * f.Rsqrt(f.Sub(1, x * x))), _UNIT)
+_unary("Asin", np.arcsin, "inexact", math.asin, lambda f, dy, x, y: dy * f.Rsqrt(_one_minus_square(f, x)), _UNIT)
+_unary("Acos", np.arccos, "inexact", math.acos, lambda f, dy, x, y: f.Neg(dy * f.Rsqrt(_one_minus_square(f, x))), _UNIT)
 _unary("Atan", np.arctan, "inexact", math.atan, lambda f, dy, x, y: dy / (x * x + 1))
 _unary("Sinh", np.sinh, "inexact", math.sinh, lambda f, dy, x, y: dy * f.Cosh(x))
 _unary("Cosh", np.cosh, "inexact", math.cosh, lambda f, dy, x, y: dy * f.Sinh(x))
 _unary("Tanh", np.tanh, "inexact", math.tanh, lambda f, dy, x, y: f.TanhGrad(y, dy))
 _unary("Asinh", np.arcsinh, "inexact", math.asinh, lambda f, dy, x, y: dy / f.Cosh(y))
 _unary("Acosh", np.arccosh, "inexact", math.acosh, lambda f, dy, x, y: dy / f.Sinh(y), (1.5, 3.0))
-_unary("Atanh", np.arctanh, "inexact", math.atanh, lambda f, dy, x, y: dy / f.Sub(1, x * x), _UNIT)
+_unary("Atanh", np.arctanh, "inexact", math.atanh, lambda f, dy, x, y: dy / _one_minus_square(f, x), _UNIT)
 _unary("Floor", np.floor, "real", math.floor)
 _unary("Ceil", np.ceil, "real", math.ceil)
 _unary("Trunc", np.trunc, "real", math.trunc)

@@ -10,6 +10,8 @@ from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import InvalidArgumentError, NotFoundError, UnimplementedError
 from eagerly_core.ops import advanced_indexing
 from eagerly_core.ops.builder import OpBuilder
+from eagerly_core.ops.floats import accumulator
+from eagerly_core.ops.gather import add_at
 from eagerly_core.ops.gradient_tools import size_along, vector_of, with_shape
 from eagerly_core.ops.indexed_slices import IndexedSlices
 from eagerly_core.ops.registry import Node, op
@@ -238,6 +240,9 @@ def _scatter_kernel(ufunc: np.ufunc | None) -> Callable[..., tuple[()]]:
             elif array.ndim > 1 and np.unique(rows).size == rows.size:
                 # Several times faster than `at`, which only repeated rows need.
                 array[rows] = ufunc(array[rows], updates)
+            elif ufunc in (np.add, np.subtract) and accumulator(array.dtype, rows.size + 1) != array.dtype:
+                used, places = np.unique(rows, return_inverse=True)
+                array[used] = add_at(array[used], (places,), updates if ufunc is np.add else -updates)
             else:
                 ufunc.at(array, rows, updates)
 

@@ -5,6 +5,7 @@ at their edges.
 """
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -46,6 +47,11 @@ class Windows:
         self.batch, *self._extent, self.channels = _with_channels_last(images or (None,) * len(layout), attrs)
         strides, dilations = spatial(attrs, "strides"), spatial(attrs, "dilations")
         self._axes = list(map(_axis, self._extent, size, strides, dilations, _paddings(attrs)))
+
+    @property
+    def size(self) -> int:
+        """How many elements a window has."""
+        return math.prod(axis.taps for axis in self._axes)
 
     def output_shape(self, channels: int | None) -> Shape:
         steps = [None if axis is None else axis.steps for axis in self._axes]

@@ -8,8 +8,8 @@ import numpy as np
 from eagerly_core import dtypes
 from eagerly_core.dtypes import DType
 from eagerly_core.ops import creation
+from eagerly_core.ops.floats import DOUBLE, WIDER
 from eagerly_core.ops.gradient_tools import cast, is_known
-from eagerly_core.ops.reduction import WIDER
 from eagerly_core.ops.shape_rules import broadcast_shape, normalize_axes
 from eagerly_server.tensorflow.lowering.builder import Lowering, Term, lowers, theirs
 
@@ -138,14 +138,18 @@ def _(f: Lowering, x: Term) -> Any:
     return factor
 
 
+def _doubled(f: Lowering, x: Term) -> Any:
+    return cast(f, x, DOUBLE.get(x.dtype, x.dtype))
+
+
 @lowers("Sum", "Prod", "Cumsum", "Cumprod")
 def _(f: Lowering, x: Term, axes: Term) -> Any:
-    return cast(f, f.same(_widened(f, x), axes), x.dtype)
+    return cast(f, f.same(_doubled(f, x), axes), x.dtype)
 
 
 @lowers("Mean")
 def _(f: Lowering, x: Term, axes: Term) -> Any:
-    return cast(f, f.same(cast(f, x, dtypes.float64) if x.dtype in dtypes.INTEGER else _widened(f, x), axes), x.dtype)
+    return cast(f, f.same(cast(f, x, dtypes.float64) if x.dtype in dtypes.INTEGER else _doubled(f, x), axes), x.dtype)
 
 
 @lowers("ArgMax", "ArgMin")
@@ -240,6 +244,48 @@ def _(f: Lowering, x: Term, y: Term) -> Any:
     # Equal infinities have no difference.
     gap = f.SelectV2(f.Equal(a, b), 0, f.Abs(a - b))
     return cast(f, f.Maximum(a, b) + f.Log1p(f.Exp(f.Neg(gap))), x.dtype)
+
+
+@lowers("_HalfDeviations")
+def _(f: Lowering, x: Term, axes: Term) -> Any:
+    halves = _doubled(f, x) * 0.5
+    for _ in range(2):
+        halves = halves - f.Mean(halves, axes, keep_dims=True)
+    return cast(f, halves, x.dtype)
+
+
+@lowers("_SumOfSquares")
+def _(f: Lowering, x: Term, axes: Term, divisor: Term, *, keep_dims: bool, root: bool, epsilon: float) -> Any:
+    sizes = f.ComplexAbs(_doubled(f, x), Tout=dtypes.float64) if x.dtype in dtypes.COMPLEX else _doubled(f, x)
+    result = f.Sum(f.Square(sizes), axes, keep_dims=keep_dims) / divisor + epsilon
+    return cast(f, f.Sqrt(result) if root else result, x.dtype)
+
+
+@lowers("_Unless")
+def _(f: Lowering, x: Term, wrong: Term, *, message: str) -> Any:
+    f.Assert(f.LogicalNot(f.Any(f.Reshape(wrong, (-1,)), 0)), [message.encode()])
+    return x
+
+
+@lowers("_Cofactors")
+def _(f: Lowering, x: Term) -> Any:
+    singular, u, v = f.Svd(_doubled(f, x))
+    others = f.Cumprod(singular, -1, exclusive=True) * f.Cumprod(singular, -1, exclusive=True, reverse=True)
+    scales = others * f.ExpandDims(f.MatrixDeterminant(f.BatchMatMulV2(u, v, adj_y=True)), -1)
+    return cast(f, f.BatchMatMulV2(f.Conj(u) * f.ExpandDims(scales, -2), f.Conj(v), adj_y=True), x.dtype)
+
+
+@lowers("RandomUniformInt", "StatelessRandomUniformIntV2")
+def _(f: Lowering, *inputs: Term) -> None:
+    """TensorFlow takes 64 random bits modulo the range, which is visibly uneven for most very wide ranges."""
+    low, high = (f.read(bound).item() for bound in inputs[-2:])
+    if 2**64 % max(high - low, 1) > 2**48:
+        raise f.refusal("evenly over so wide a range")
+
+
+@lowers("_MaxPool3DGradToFirst")
+def _(f: Lowering, *inputs: Term, ksize: Any, strides: Any, padding: str, data_format: str) -> Any:
+    return f.MaxPool3DGrad(*inputs, ksize=ksize, strides=strides, padding=padding, data_format=data_format)
 
 
 def _diagonals(f: Lowering, rows: int, columns: int) -> Any:
