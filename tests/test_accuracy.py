@@ -98,7 +98,15 @@ def mixed_derivative(y):
     return eg.grad(lambda x: x**y)(eg.asarray(4.0))
 
 
+def written_twice(values):
+    x = eg.zeros(2)
+    x[eg.asarray([1, 1])] = values
+    return x
+
+
 GRADIENTS = {
+    "overwritten": (written_twice, np.ones(2, "f"), [0, 1]),
+    "overwritten row": (lambda x: eg.raw_ops.TensorScatterUpdate(eg.zeros(2), [[1], [1]], x), np.ones(2, "f"), [0, 1]),
     "take": (lambda x: eg.take(x, first(1024)), np.ones(2, eg.bfloat16), [1024, 0]),
     "long take": (lambda x: eg.take(x, first(N // 3)) * 0.1, np.ones(2, "f"), [100_000, 0]),
     "index": (lambda x: x[first(1024), first(1024)], np.ones((1, 1), eg.bfloat16), 1024),

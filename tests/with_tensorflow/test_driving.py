@@ -161,6 +161,16 @@ def test_awkward_values_give_our_results(name, ctx):
     assert compared & {"float32", "int64"}
 
 
+def test_careful_results_and_gradients_are_ours_or_an_error(ctx):
+    x = np.array([[1, 2], [2, 4]], np.float32)
+    for function in (eg.linalg.det, eg.prod, eg.std, eg.nn.layer_norm, lambda x: eg.linalg.vector_norm(x * 1e20)):
+        assert_same_on_stock(lambda function=function: eg.value_and_grad(function)(eg.asarray(x)))
+    with pytest.raises(eg.errors.UnimplementedError, match="so wide a range"):
+        eg.random.randint(-(2**63), 2**62, device=T0)
+    with eg.device(T0), pytest.raises(eg.errors.InvalidArgumentError, match="values repeat"):
+        eg.grad(lambda x: eg.linalg.eigh(x).eigenvectors)(eg.eye(2)).numpy()
+
+
 ROWS, MASK = np.array([[2, -1], [0, 1]]), np.array([True, False, True, True])
 
 

@@ -13,7 +13,7 @@ from eagerly_core import dtypes
 from eagerly_core.dtypes import Array
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.gather import add_at, as_positions
-from eagerly_core.ops.gradient_tools import shape_of, unbroadcast, with_shape
+from eagerly_core.ops.gradient_tools import integer_zeros, shape_of, unbroadcast, where_kept, with_shape
 from eagerly_core.ops.registry import Node, Sample, op
 from eagerly_core.ops.samples import floats
 from eagerly_core.ops.shape_rules import BadIndexError, require_broadcast_to, require_rank, shape_in
@@ -135,12 +135,10 @@ def index_grad(shape: Array, dy: Array, indices: list[Array], *, key: str) -> Ar
     return add_at(np.zeros(shape.tolist(), dy.dtype), numpy_key(key, indices), dy)
 
 
-def _towards_value(f: OpBuilder, node: Node, dy: Any) -> Any:
+@index_grad.gradient
+def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
     _, value, *indices = node.inputs
-    return unbroadcast(f, f._Index(dy, indices, key=node.attrs["key"]), value)
-
-
-index_grad.gradient(lambda f, node, dy: [None, _towards_value(f, node, dy)])
+    return [None, unbroadcast(f, f._Index(dy, indices, key=node.attrs["key"]), value)]
 
 
 @op(
@@ -148,7 +146,10 @@ index_grad.gradient(lambda f, node, dy: [None, _towards_value(f, node, dy)])
     "input: T, value: T, indices: Tindices -> output: T",
     _ATTRS,
     shape=lambda x, value, indices, *, key: placed_shape(x.shape, value, indices, key),
-    samples=lambda: [Sample(floats(3), np.float64(7), [_MASK], key="*", expect=lambda x, *_: [7, x[1], 7])],
+    samples=lambda: [
+        Sample(floats(3), np.float64(7), [_MASK], key="*", expect=lambda x, *_: [7, x[1], 7]),
+        Sample(floats(3), floats(3, seed=1), _PAIRS[:1], key="*", expect=lambda x, new, _: [new[1], new[2], x[2]]),
+    ],
 )
 def index_update(x: Array, value: Array, indices: list[Array], *, key: str) -> Array:
     result = np.array(x)
@@ -158,10 +159,17 @@ def index_update(x: Array, value: Array, indices: list[Array], *, key: str) -> A
 
 @index_update.gradient
 def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
-    return [
-        lambda: f._IndexUpdate(dy, 0, list(node.inputs[2:]), key=node.attrs["key"]),
-        lambda: _towards_value(f, node, dy),
-    ]
+    (_, value, *indices), key = node.inputs, node.attrs["key"]
+
+    def read_back(numbers: Any) -> Any:
+        return f._Index(f._IndexUpdate(integer_zeros(f, dy), numbers, indices, key=key), indices, key=key)
+
+    def by_value() -> Any:
+        picked = f._Index(dy, indices, key=key)
+        may_repeat = any(each.dtype != dtypes.bool_ and each.shape != () for each in indices)
+        return unbroadcast(f, where_kept(f, picked, read_back) if may_repeat else picked, value)
+
+    return [lambda: f._IndexUpdate(dy, 0, indices, key=key), by_value]
 
 
 def _grid_shapes(x: Spec, *, N: int) -> list[Shape]:

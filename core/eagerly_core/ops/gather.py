@@ -13,10 +13,12 @@ from eagerly_core.ops.floats import DOUBLE, SHORT, accumulator
 from eagerly_core.ops.gradient_tools import (
     cast,
     constant_of,
+    integer_zeros,
     rank_of,
     shape_of,
     size_along,
     vector_of,
+    where_kept,
     with_shape,
 )
 from eagerly_core.ops.indexed_slices import IndexedSlices
@@ -250,7 +252,15 @@ def tensor_scatter_update(x: Array, indices: Array, updates: Array) -> Array:
 @tensor_scatter_update.gradient
 def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
     _, indices, updates = node.inputs
-    return [lambda: f.TensorScatterUpdate(dy, indices, f.ZerosLike(updates)), None, lambda: f.GatherNd(dy, indices)]
+
+    def read_back(numbers: Any) -> Any:
+        return f.GatherNd(f.TensorScatterUpdate(integer_zeros(f, dy), indices, numbers), indices)
+
+    return [
+        lambda: f.TensorScatterUpdate(dy, indices, f.ZerosLike(updates)),
+        None,
+        lambda: where_kept(f, f.GatherNd(dy, indices), read_back),
+    ]
 
 
 def _segments_shape(data: Spec, segment_ids: Spec, num_segments: Spec) -> Shape:

@@ -106,6 +106,19 @@ def cast(f: OpBuilder, x: Any, dtype: dtypes.DType) -> Any:
     return x if x.dtype == dtype else f.Cast(x, DstT=dtype)
 
 
+def where_kept(f: OpBuilder, dy: Any, read_back: Callable[[Any], Any]) -> Any:
+    """For values that were written by index: `dy`, but zero where a later value for the same place won.
+
+    `read_back` writes a tensor like `dy` in the same way, and reads it from those places again.
+    """
+    numbers = reshape_like(f, f.Range(0, f.Size(dy, out_type=dtypes.int64), 1, Tidx=dtypes.int64), dy)
+    return f.SelectV2(f.Equal(read_back(numbers), numbers), dy, 0)
+
+
+def integer_zeros(f: OpBuilder, like: Any) -> Any:
+    return f.Fill(shape_of(f, like), 0, T=dtypes.int64)
+
+
 def wide_gradient(op: Op, wider: Mapping[dtypes.DType, dtypes.DType] = WIDER) -> Callable[[Gradient], Gradient]:
     """As `op.gradient`, for a rule of several steps.
 

@@ -73,6 +73,9 @@ class Term:
     def __sub__(self, other: Any) -> Any:
         return self._f.Sub(self, other)
 
+    def __rsub__(self, other: Any) -> Any:
+        return self._f.Sub(other, self)
+
     def __mul__(self, other: Any) -> Any:
         return self._f.Mul(self, other)
 
