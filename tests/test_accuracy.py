@@ -25,7 +25,9 @@ def tenths(*shape):
 
 
 def assert_near(found, expected):
-    rtol = {2: 2**-7 if found.dtype == eg.bfloat16 else 2**-10, 4: 2e-6}.get(found.dtype.itemsize, 1e-13)
+    rtol = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 2e-6, "complex64": 2e-6, "float64": 1e-13}[
+        found.dtype.name
+    ]
     np.testing.assert_allclose(found.numpy().astype(complex), np.broadcast_to(expected, found.shape), rtol)
 
 
@@ -66,6 +68,8 @@ RESULTS = {
         ),
         1024,
     ),
+    "ifft": (lambda: eg.fft.ifft(eg.asarray([3e38 + 0j, 3e38])), [3e38, 0]),
+    "linspace": (lambda: eg.linspace(-1e308, 1e308, 3, dtype=eg.float64), [-1e308, 0, 1e308]),
     "float attr": (lambda: eg.raw_ops.LeakyRelu(double(-1), alpha=0.1), -0.1),
     "default float attr": (lambda: eg.raw_ops.LeakyRelu(double(-1)), -0.2),
 }
@@ -104,7 +108,13 @@ def written_twice(values):
     return x
 
 
+def added_in_a_loop(x):
+    return eg.function(lambda x: eg.while_loop(lambda i, y: i < 512, lambda i, y: (i + 1, y + x), (0, x * 0))[1])(x)
+
+
 GRADIENTS = {
+    "while_loop": (added_in_a_loop, np.ones(1, eg.bfloat16), 512),
+    "float64 cumulative_prod": (eg.cumulative_prod, np.array([1e-200, 1e-200, 3]), [1, 4e-200, 0]),
     "overwritten": (written_twice, np.ones(2, "f"), [0, 1]),
     "overwritten row": (lambda x: eg.raw_ops.TensorScatterUpdate(eg.zeros(2), [[1], [1]], x), np.ones(2, "f"), [0, 1]),
     "take": (lambda x: eg.take(x, first(1024)), np.ones(2, eg.bfloat16), [1024, 0]),

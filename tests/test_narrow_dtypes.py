@@ -89,14 +89,13 @@ def evaluate(function, inputs, dtype, jitter=lambda x: x):
 
 
 def check(name, function, inputs, dtype):
-    """Whether there was anything to compare."""
     limits, rng = ml_dtypes.finfo(dtype), np.random.default_rng(0)
     eps, tiny, largest = float(limits.eps), float(limits.tiny), float(limits.max)
     inputs = with_floats(lambda x: np.asarray(x, dtype).astype(float), inputs)
     try:
         exact, found = evaluate(function, inputs, float), evaluate(function, inputs, dtype)
     except (eg.errors.InvalidArgumentError, eg.errors.UnimplementedError):
-        return False  # The op does not take this dtype or these sizes.
+        return  # The op does not take this dtype or these sizes.
 
     def jitter(x):
         return x * (1 + eps * rng.normal(size=x.shape))
@@ -119,7 +118,6 @@ def check(name, function, inputs, dtype):
             )
         if not all((abs(each) < largest).all() for each in exact[0]):
             break  # An infinite result has no gradient.
-    return bool(exact[0])
 
 
 def scaled(inputs, dtype):

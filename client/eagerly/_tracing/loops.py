@@ -29,6 +29,7 @@ from eagerly._tracing.trace import Trace, current_trace, running_trace
 from eagerly._training import nests
 from eagerly_core import dtypes
 from eagerly_core.errors import InvalidArgumentError, UnimplementedError
+from eagerly_core.ops.floats import WIDER
 from eagerly_core.ops.identity import identity
 from eagerly_core.specs import Spec
 
@@ -169,9 +170,13 @@ class _Loop:
             return raw_ops.Greater(Tensor(values[0]), 0, device=values[0].backend.device)
 
         gradients = [seeds.get(at) or zeros_like(outputs[at]) for at in carried]
-        initial = [self._count, *self._histories, *gradients, *(zeros_like(body.inputs[at]) for at in summed)]
+        zeros = [zeros_like(body.inputs[at]) for at in summed]
+        # Sixteen bits would lose whole terms after a few hundred iterations.
+        totals = [_cast(each, WIDER.get(each.spec.dtype, each.spec.dtype)) for each in zeros]
+        initial = [self._count, *self._histories, *gradients, *totals]
         results = _Loop(test, step, list(map(Tensor, initial))).run([*self._initial, *body.captures])
-        return dict(zip([*carried, *summed], results[1 + len(saved) :], strict=True))
+        found_dtypes = [each.spec.dtype for each in (*gradients, *zeros)]
+        return dict(zip([*carried, *summed], map(_cast, results[1 + len(saved) :], found_dtypes), strict=True))
 
 
 def _fitted(first: Value, result: Value, weak: dict[int, Any], at: int) -> Value:
@@ -197,5 +202,12 @@ def _located(value: Value) -> Value:
     return value if value.data[1].node.site is value.backend else run_beside(identity, [value], value)[0]
 
 
+def _cast(value: Value, dtype: dtypes.DType) -> Value:
+    if value.spec.dtype == dtype:
+        return value
+    return raw_ops.Cast(Tensor(value), DstT=dtype, device=value.backend.device)._value  # type: ignore[no-any-return]
+
+
 def _add_to(total: Value, term: Value) -> Value:
+    term = _cast(term, total.spec.dtype)
     return raw_ops.AddV2(Tensor(total), Tensor(term), device=term.backend.device)._value  # type: ignore[no-any-return]

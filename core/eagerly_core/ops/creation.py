@@ -8,6 +8,7 @@ import numpy as np
 from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.ops.builder import OpBuilder
+from eagerly_core.ops.floats import rescued
 from eagerly_core.ops.registry import Node, Sample, op
 from eagerly_core.ops.samples import floats
 from eagerly_core.ops.shape_rules import require_rank, same_shape, shape_in
@@ -117,8 +118,9 @@ def _lin_space_shape(start: Spec, stop: Spec, num: Spec) -> Shape:
         Sample(np.float64(1), np.float64(2), 2, endpoint=False, expect=[1, 1.5]),
     ],
 )
+@rescued
 def lin_space(start: Array, stop: Array, num: Array, *, endpoint: bool) -> Array:
-    return np.linspace(start.item(), stop.item(), num.item(), endpoint).astype(start.dtype, copy=False)
+    return np.linspace(start.item(), stop.item(), num.item(), endpoint)
 
 
 @lin_space.gradient

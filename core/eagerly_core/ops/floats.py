@@ -1,5 +1,6 @@
 """What floating-point ops share, so that a result that fits its dtype is not lost on the way to it."""
 
+import cmath
 import contextvars
 import functools
 import math
@@ -86,15 +87,15 @@ def rescued(kernel: Kernel) -> Kernel:
 
 
 def rechecked(kernel: Kernel) -> Kernel:
-    """As `rescued`, for sums of float32 products. Threads and einsum report no overflow, so it looks at the result."""
+    """As `rescued`, in single precision, for kernels that may not report an overflow. It looks at the result."""
 
     @functools.wraps(kernel)
     def run(*inputs: Any, **attrs: Any) -> Any:
         result = kernel(*inputs, **attrs)
-        if result.dtype != dtypes.float32 or is_moderate(result):
+        if result.dtype not in DOUBLE or is_moderate(result):
             return result
-        wide = (x.astype(dtypes.float64) if x.dtype == dtypes.float32 else x for x in inputs)
-        return kernel(*wide, **attrs).astype(dtypes.float32)
+        wide = (x.astype(DOUBLE.get(x.dtype, x.dtype)) for x in inputs)
+        return kernel(*wide, **attrs).astype(result.dtype)
 
     return run
 
@@ -102,7 +103,7 @@ def rechecked(kernel: Kernel) -> Kernel:
 def is_moderate(x: Array) -> bool:
     """False if an element is not finite, and sometimes if one is merely huge. It is the fastest test that NumPy has."""
     flat = x.ravel("K")
-    return math.isfinite(flat.dot(flat))
+    return cmath.isfinite(flat.dot(flat))
 
 
 def widened(kernel: Kernel) -> Kernel:

@@ -12,7 +12,7 @@ from eagerly_core import dtypes
 from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.ops.builder import OpBuilder
-from eagerly_core.ops.floats import noise
+from eagerly_core.ops.floats import noise, rechecked
 from eagerly_core.ops.registry import Node, Sample, op
 from eagerly_core.specs import Shape, Spec, normalize_axis
 
@@ -71,6 +71,7 @@ def _samples(adjoint: bool) -> list[Sample]:
 
 
 @op("_Fourier", "input: T -> output: Tout", _ATTRS, shape=_shape, samples=lambda: _samples(adjoint=False))
+@rechecked
 def fourier(x: Array, *, kind: str, axes: Sequence[int], lengths: Sequence[int], norm: str) -> Any:
     return getattr(np.fft, kind)(x, _lengths(x.shape, kind, axes, lengths), axes, norm)
 
@@ -87,6 +88,7 @@ def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
     shape=lambda dy, x: x.shape,
     samples=lambda: _samples(adjoint=True),
 )
+@rechecked
 def fourier_adjoint(dy: Array, x: Array, *, kind: str, axes: Sequence[int], lengths: Sequence[int], norm: str) -> Array:
     found = _lengths(x.shape, kind, axes, lengths)
     opposite = {"fftn": "ifftn", "ifftn": "fftn", "rfftn": "ifftn", "irfftn": "rfftn"}[kind]

@@ -305,8 +305,8 @@ cumsum.gradient(lambda f, node, dy: [_summed_backwards(f, node, dy)])
 @wide_gradient(cumprod, DOUBLE)
 def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
     x, axis, reverse = conj(f, node.inputs[0]), node.inputs[1], node.attrs["reverse"]
-    # Each factor is divided out again, but for the first zero, where the products are taken without it.
-    is_zero = f.Equal(x, 0)
+    # Each factor is divided out again, but for the first to make the product zero, which is left out instead.
+    is_zero = f.Equal(node.outputs[0] * node.inputs[0] if node.attrs["exclusive"] else node.outputs[0], 0)
     first = f.LogicalAnd(is_zero, f.Equal(f.Cumsum(cast(f, is_zero, dtypes.int64), axis, reverse=reverse), 1))
     without = f.Cumprod(f.SelectV2(first, 1, x), axis, exclusive=node.attrs["exclusive"], reverse=reverse)
     divided = f.DivNoNan(_summed_backwards(f, node, dy * conj(f, node.outputs[0])), x)
