@@ -99,7 +99,7 @@ def test_every_dtype_can_be_reduced_and_moved(ctx, dtype, length):
 
 @pytest.mark.parametrize("kind", ["all_gather", "all_to_all", "broadcast"])
 def test_strings_can_be_moved(ctx, kind):
-    check(kind, [np.array([b"a", b"", b"c\0" * rank], object) for rank in range(3)], WORKERS)
+    check(kind, [np.array(["a", "", "c\0" * rank], object) for rank in range(3)], WORKERS)
 
 
 def test_a_mean_in_half_precision_does_not_overflow(ctx):

@@ -1,6 +1,7 @@
 """Contexts, placement, order and errors."""
 
 import asyncio
+import contextlib
 import itertools
 import logging
 import signal
@@ -384,3 +385,46 @@ def test_blocks_that_end_out_of_order_leave_no_closed_context_current():
     first.__exit__(None, None, None)
     second.__exit__(None, None, None)
     assert eg.ones(1, device="cpu:0").item() == 1
+
+
+def test_a_generators_block_holds_for_it_and_not_for_its_reader(ctx):
+    @contextlib.contextmanager
+    def on(name):
+        with eg.device(name):
+            yield
+
+    def batches(block):
+        with block(T1), eg.transfer_guard("disallow"):
+            for _ in range(2):
+                with eg.device(T0):
+                    inner = eg.ones(1)
+                yield eg.ones(1), inner
+
+    def single():
+        with eg.device(T1):
+            yield eg.ones(1)
+
+    for block in (eg.device, on):
+        for batch, inner in batches(block):
+            assert [str(each.device) for each in (batch, inner, eg.ones(1))] == [T1, T0, LOCAL]
+            assert (batch + inner).item() == 2
+    source = batches(eg.device)
+    next(source)
+    with eg.device(T0):
+        assert [str(each.device) for each in (next(source)[0], eg.ones(1))] == [T1, T0]
+        source.close()
+        assert str(eg.ones(1).device) == T0
+    source = single()
+    assert [str(each.device) for each in (next(source), eg.ones(1))] == [T1, LOCAL]
+    with on(T1):
+        assert str(eg.ones(1).device) == T1
+
+
+async def test_an_async_generators_block_does_not_hold_for_its_reader(ctx):
+    async def batches():
+        with eg.device(T1):
+            for _ in range(2):
+                await asyncio.sleep(0)
+                yield eg.ones(1)
+
+    assert [(str(batch.device), str(eg.ones(1).device)) async for batch in batches()] == [(T1, LOCAL)] * 2

@@ -233,28 +233,6 @@ def test_arrays_are_snapshotted(device):
     np.testing.assert_array_equal(same, 1)
 
 
-def test_updating_an_argument_in_place_leaves_the_callers_tensor_alone():
-    @eg.function
-    def inner(x):
-        x += 1
-        return x
-
-    x = eg.asarray(1.0)
-    assert [inner(x).item(), x.item(), eg.function(lambda x: inner(x) + x)(x).item()] == [2, 1, 3]
-
-
-def test_a_write_to_an_argument_that_nobody_could_see_gives_a_warning():
-    def step(state, returns):
-        state["w"] -= 0.5
-        return (state,) if returns else eg.sum(state["w"])
-
-    for call in (eg.function(step), eg.function(lambda *given: eg.function(step)(*given))):
-        with warnings.catch_warnings(action="error"):
-            call({"w": eg.ones(2)}, True)
-        with pytest.warns(RuntimeWarning, match="step writes to a tensor argument"):
-            call({"w": eg.ones(2)}, False)
-
-
 def test_random_ops_give_new_values_at_each_call(device):
     f = eg.function(lambda: (eg.random.normal((4,)), eg.random.normal((4,))))
     assert len({each.numpy().tobytes() for each in (*f(), *f())}) == 4

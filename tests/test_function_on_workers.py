@@ -253,15 +253,23 @@ def test_the_transfer_guard_sees_the_copies_that_a_function_did_not_ask_for(ctx,
     assert [record.getMessage() for record in caplog.records] == [f"copying float32[] from {T1} to {T0}"]
 
 
-def test_a_transfer_guard_inside_a_function_warns_that_it_has_no_effect(ctx):
+def test_a_transfer_guard_inside_a_function_covers_the_ops_in_its_block(ctx, caplog):
     @eg.function
-    def guarded(x):
-        with eg.transfer_guard("disallow"), eg.device(T1):
-            return x + 1
+    def guarded(x, level):
+        with eg.device(T1):
+            with eg.transfer_guard(level):
+                y = x + 1
+            return y * 2
 
-    with pytest.warns(RuntimeWarning, match="put it around the call") as warned:
-        assert guarded(eg.ones((), device=T0)).item() == 2
-    assert [each.filename for each in warned if each.category is RuntimeWarning] == [__file__]
+    near, far = eg.ones((), device=T1), eg.ones((), device=T0)
+    assert guarded(near, "disallow").item() == 4
+    with pytest.raises(eg.errors.InvalidArgumentError, match="transfer guard disallows"):
+        guarded(far, "disallow")
+    with eg.transfer_guard("disallow"):
+        assert guarded(far, "allow").item() == 4
+    assert not caplog.records
+    assert guarded(far, "log").item() == 4
+    assert [record.getMessage() for record in caplog.records] == [f"copying float32[] from {T0} to {T1}"]
 
 
 def test_large_tensors_cross_between_parts_and_earlier_results_never_change(any_ctx):

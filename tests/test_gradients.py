@@ -400,6 +400,6 @@ def test_watching_a_copy_does_not_watch_its_original(copied, device):
     assert eg.grad(lambda x: copied(x) * x)(3.0).item() == 6
 
 
-def test_a_loss_that_numpy_computed_is_refused():
-    with pytest.raises(InvalidArgumentError, match="no gradient passes through NumPy"):
-        eg.grad(lambda x: np.sum(np.sin(x)))(eg.ones(2))
+def test_a_loss_that_was_computed_from_fetched_elements_is_refused():
+    with pytest.raises(InvalidArgumentError, match="no gradient passes through numpy"):
+        eg.grad(lambda x: np.sum(np.sin(x.numpy())))(eg.ones(2))

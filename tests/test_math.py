@@ -61,7 +61,8 @@ def test_isin_can_be_inverted(device):
 def test_statistics_of_integers_and_bools_are_floats(device):
     x = eg.arange(4)
     found = [eg.mean(x), eg.mean(x > 0), eg.var(x), eg.median(x)]
-    assert [(each.item(), each.dtype) for each in found] == [(value, eg.float32) for value in (1.5, 0.75, 1.25, 1.5)]
+    assert [each.item() for each in found] == [1.5, 0.75, 1.25, 1.5]
+    assert [each.dtype for each in found] == [eg.float64, eg.float32, eg.float64, eg.float64]
 
 
 @pytest.mark.parametrize("dtype", [eg.float16, eg.bfloat16], ids=str)
@@ -72,7 +73,7 @@ def test_half_precision_accumulates_in_float32(dtype, device):
 
 
 def test_inspection_namespace_describes_the_current_device(device):
-    info = eg.ones(1).__array_namespace__().__array_namespace_info__()
+    info = eg.__array_namespace_info__()
     assert str(info.default_device()) == device
     assert info.default_device() in info.devices()
     assert info.capabilities() == {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": 32}

@@ -252,7 +252,7 @@ def test_a_variable_on_nested_devices_starts_from_one_draw(pair, compiled):
 
 
 @pytest.mark.filterwarnings("error")
-def test_one_trace_serves_draws_and_members_own_data_and_keeps_them_apart(pair):
+def test_a_traced_function_keeps_draws_and_members_own_data_apart(pair):
     double = eg.function(lambda x: 2 * x)
     with eg.device(pair):
         drawn, own = eg.Variable(double(eg.random.normal())), eg.Variable(double(pair.pack([1.0, 2.0])))
@@ -261,13 +261,14 @@ def test_one_trace_serves_draws_and_members_own_data_and_keeps_them_apart(pair):
 
 
 @pytest.mark.parametrize("hold", [eg.asarray, eg.Variable])
-def test_a_draw_that_is_mixed_with_members_own_data_keeps_that_data_and_warns(pair, compiled, hold):
+def test_a_draw_that_is_mixed_with_members_own_data_is_refused_until_the_user_chooses(pair, compiled, hold):
     with eg.device(pair):
         mixed = compiled(lambda x: x + eg.random.uniform())(hold(pair.pack([10.0, 20.0])))
-        with pytest.warns(RuntimeWarning, match="copies of this variable may differ") as caught:
-            variable = eg.Variable(mixed)
-    assert [warning.filename for warning in caught] == [__file__]
-    assert np.floor(parts(pair, variable)).tolist() == [10, 20]
+        with pytest.raises(eg.errors.InvalidArgumentError, match="copies would differ"):
+            eg.Variable(mixed)
+        apart, equal = eg.Variable(pair.pack(pair.unpack(mixed))), eg.Variable(eg.collectives.broadcast(mixed))
+    assert np.floor(parts(pair, apart)).tolist() == [10, 20]
+    assert np.floor(parts(pair, equal)).tolist() == [10, 10]
 
 
 def test_dropped_tensors_leave_nothing_on_the_members(ctx):

@@ -44,7 +44,7 @@ from support import T1, TASKS
 
 pytestmark = [
     pytest.mark.usefixtures("module_ctx"),
-    pytest.mark.filterwarnings("ignore:::sklearn", "error:eagerly has no views"),
+    pytest.mark.filterwarnings("ignore:::sklearn"),
 ]
 
 ESTIMATORS = [
@@ -156,24 +156,12 @@ def test_mixture_explains_a_singular_covariance_and_leaves_no_error_behind(covar
     module_ctx.sync()
 
 
-def test_a_slice_that_the_user_took_is_no_view_even_in_scikit_learns_hands():
+def test_scikit_learn_writes_through_the_users_view_when_told_not_to_copy():
     (whole,) = on_worker(np.full((4, 2), 0.5))
-    with config_context(array_api_dispatch=True), pytest.warns(RuntimeWarning, match="no views"):
+    with config_context(array_api_dispatch=True):
         part = Binarizer(copy=False).fit_transform(whole[:2])
     assert (part.numpy() == 1).all()
-    assert (whole.numpy() == 0.5).all()
-
-
-def test_a_slice_that_scikit_learn_took_is_no_view_in_the_users_hands():
-    (whole,) = on_worker(np.ones((2, 2)))
-
-    def metric(row, _):
-        row[0] = 5
-        return 0.0
-
-    with config_context(array_api_dispatch=True), pytest.warns(RuntimeWarning, match="no views"):
-        metrics.pairwise_distances(whole, metric=metric)
-    assert (whole.numpy() == 1).all()
+    assert whole.numpy()[:, 0].tolist() == [1, 1, 0.5, 0.5]
 
 
 def test_scikit_learns_write_to_a_slice_keeps_what_the_user_did_to_it():
@@ -183,7 +171,7 @@ def test_scikit_learns_write_to_a_slice_keeps_what_the_user_did_to_it():
         part += 1
         _fill_diagonal(part, 0, eg)
     assert part.numpy().tolist() == [[0], [2]]
-    assert whole.numpy().tolist() == [[0, 1], [1, 1]]
+    assert whole.numpy().tolist() == [[0, 1], [2, 1]]
 
 
 @pytest.mark.parametrize("estimator", [each for each in ESTIMATORS if name_of(each) != "KernelCenterer"], ids=name_of)

@@ -133,7 +133,11 @@ def test_small_slice_does_not_keep_its_source_alive():
 
 def test_writing_changes_one_handle_and_no_other_value(device):
     x = eg.arange(4.0)
-    alias, before, copies = x, x.numpy(), [x[:], +x, eg.asarray(x, copy=True), eg.astype(x, x.dtype), copy.deepcopy(x)]
+    alias, before, copies = (
+        x,
+        x.numpy(),
+        [x[[0, 1, 2, 3]], +x, eg.asarray(x, copy=True), eg.astype(x, x.dtype), copy.deepcopy(x)],
+    )
     x[0] = 9
     x += 1
     x[1:] *= 2
@@ -186,7 +190,8 @@ def test_numpy_operand_on_the_left_gives_a_tensor(apply, device):
         (eg.bool, 2, eg.int64),
         (eg.float64, 1j, eg.complex128),
         (eg.float64, [0.1, 0.2], eg.float64),
-        (eg.float32, np.float64(2), eg.float64),
+        (eg.float32, np.float64(2), eg.float32),
+        (eg.float32, np.ones(2), eg.float64),
         (eg.float32, np.ones(2, np.int64), eg.float32),
         (eg.int16, np.ones(2, bool), eg.int16),
         (eg.bfloat16, np.ones(2, np.float16), eg.float32),
@@ -197,14 +202,9 @@ def test_python_data_is_weak_and_a_higher_kind_wins(first, second, expected, dev
     assert_equal(product, np.broadcast_to(second, 2).astype(expected))
 
 
-def test_dividing_integers_gives_the_default_float(device):
-    assert_equal(eg.arange(3) / eg.asarray(2), np.array([0, 0.5, 1], np.float32))
-
-
 def test_operator_declines_what_is_not_data():
     x = eg.ones(2)
     assert (x == None) is False  # noqa: E711
-    assert {x: 1}[x] == 1
     with pytest.raises(TypeError, match="unsupported operand"):
         x + object()
 
@@ -256,19 +256,9 @@ def test_a_mask_is_not_dropped_silently():
 def test_strings_can_be_compared_indexed_and_joined(device):
     words = eg.asarray(["a", "bc"])
     assert (words == "bc").numpy().tolist() == [False, True]
-    assert words[1].item() == words[eg.asarray(1)].item() == b"bc"
-    assert eg.concat([words, words[::-1]]).numpy().tolist() == [b"a", b"bc", b"bc", b"a"]
-    assert eg.stack([words[0], words[1]]).numpy().tolist() == [b"a", b"bc"]
-
-
-@pytest.mark.parametrize("kind", [eg.asarray, eg.Variable])
-def test_a_write_that_numpy_would_pass_through_a_view_warns(kind):
-    whole = kind(np.zeros((2, 2, 2)))
-    with pytest.warns(RuntimeWarning, match="no views") as caught:
-        whole[0][1] = 5
-        whole[:, 0][0][1] = 5
-    assert [each.filename for each in caught] == [__file__] * 2
-    assert not whole.numpy().any()
+    assert words[1].item() == words[eg.asarray(1)].item() == "bc"
+    assert eg.concat([words, words[::-1]]).numpy().tolist() == ["a", "bc", "bc", "a"]
+    assert eg.stack([words[0], words[1]]).numpy().tolist() == ["a", "bc"]
 
 
 def test_threads_that_fill_different_parts_of_a_tensor_lose_no_write(device):
@@ -295,7 +285,7 @@ def test_threads_that_fill_different_parts_of_a_tensor_lose_no_write(device):
 
 
 @pytest.mark.filterwarnings("error")
-def test_writes_that_mean_the_same_in_numpy_do_not_warn():
+def test_a_write_to_a_copy_leaves_the_original_alone():
     whole = eg.zeros((2, 2))
     whole[0] += 1
     for part in (whole[[0]], whole[whole > 0], eg.asarray(whole[0], copy=True), eg.zeros((2, 2))[0]):

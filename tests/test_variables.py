@@ -301,7 +301,7 @@ def test_in_place_operators_keep_the_variable(device):
     assert v.numpy().tolist() == [12.25, 16]
 
 
-@pytest.mark.parametrize("value", [[True, False], [b"a", b"b\0"], [1j, 2], np.array([1, 2], np.uint8)], ids=repr)
+@pytest.mark.parametrize("value", [[True, False], ["a", "b\0"], [1j, 2], np.array([1, 2], np.uint8)], ids=repr)
 def test_variables_hold_any_dtype(device, value):
     v = eg.Variable(value)
     v[0] = v[1]

@@ -24,15 +24,9 @@ from eagerly_core.specs import Spec
 
 _EVERYTHING = slice(None)
 _PLAIN_BOUNDS = {int, type(None)}
-_BASIC_ITEMS = {int, slice, type(None), type(...)}
 _FARTHEST = 2**62
 _ONE = static_ints((1,))
 _DROP_FIRST_AXIS = (("shrink_axis_mask", 1),)
-
-
-def is_basic(key: Any) -> bool:
-    """Whether NumPy answers this key with a view."""
-    return _BASIC_ITEMS.issuperset(map(type, key)) if type(key) is tuple else type(key) in _BASIC_ITEMS
 
 
 def get_item(x: Value, key: Any) -> Value:

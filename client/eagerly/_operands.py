@@ -8,11 +8,13 @@ import numpy as np
 
 from eagerly._runtime.backend import Value
 from eagerly._runtime.dispatch import execute
-from eagerly._runtime.literals import literal
+from eagerly._runtime.literals import Constant, literal
+from eagerly._runtime.weak import can_yield
 from eagerly_core import dtypes
 from eagerly_core.dtypes import DType
 from eagerly_core.errors import EagerlyError, InvalidArgumentError
 from eagerly_core.ops.unary import REAL_PART, cast
+from eagerly_core.specs import Spec
 
 
 class HasValue:
@@ -21,11 +23,17 @@ class HasValue:
     __slots__ = ()
     _value: Value
 
+    @property
+    def _spec(self) -> Spec:
+        return self._value.spec
+
 
 _TYPED = (HasValue, np.ndarray, np.generic)
 _FAMILIES = ({dtypes.bool_}, dtypes.INTEGER, dtypes.FLOAT, dtypes.COMPLEX)
 KIND = {dtype: kind for kind, family in enumerate(_FAMILIES) for dtype in family}
-PYTHON_DTYPES: dict[type, DType] = {kind: dtypes.as_dtype(kind) for kind in (bool, int, float, complex)}
+_SINGLE = {dtypes.float64: dtypes.float32, dtypes.complex128: dtypes.complex64}
+_DOUBLE = {dtypes.complex64: dtypes.complex128} | dict.fromkeys(dtypes.FLOAT, dtypes.float64)
+_HALF_RANGE = float(np.finfo(np.float16).smallest_normal), float(np.finfo(np.float16).max)
 
 
 @functools.cache
@@ -43,7 +51,9 @@ def promote(a: DType, b: DType) -> DType:
 
 def promote_weak(strong: DType, weak: DType) -> DType:
     """Python data takes the dtype beside it, unless it is of a higher kind."""
-    return strong if KIND.get(weak, len(KIND)) <= KIND.get(strong, -1) else promote(strong, weak)
+    if KIND.get(weak, len(KIND)) <= KIND.get(strong, -1):
+        return strong
+    return promote(strong, _SINGLE.get(weak, weak) if strong in dtypes.INEXACT else weak)
 
 
 def common_dtype(strong: Iterable[DType], weak: Iterable[DType]) -> DType:
@@ -57,7 +67,7 @@ def common_dtype(strong: Iterable[DType], weak: Iterable[DType]) -> DType:
 def holds_tensors(data: Any) -> bool:
     if not isinstance(data, list | tuple):
         return isinstance(data, HasValue)
-    return not set(map(type, data)) <= PYTHON_DTYPES.keys() and any(map(holds_tensors, data))
+    return not set(map(type, data)) <= dtypes.DEFAULTS.keys() and any(map(holds_tensors, data))
 
 
 def value_of(operand: Any, dtype: DType | None = None) -> Value:
@@ -76,36 +86,111 @@ def static_ints(ints: int | tuple[int, ...]) -> Value:
 
 
 def _weak_dtype(data: Any) -> DType:
-    return PYTHON_DTYPES[type(data)] if type(data) in PYTHON_DTYPES else value_of(data).spec.dtype
+    return dtypes.DEFAULTS.get(type(data)) or value_of(data).spec.dtype
 
 
 def cast_value(value: Value, dtype: DType) -> Value:
     return value if value.spec.dtype == dtype else execute(cast, (value,), (("DstT", dtype),))[0]
 
 
-def promoted(operands: Sequence[Any], inexact: DType | None = None) -> list[Value]:
-    """The operands in one dtype. `inexact`, if given, takes the place of an integer dtype."""
-    values = [value_of(each) if isinstance(each, _TYPED) else None for each in operands]
-    found = {None if value is None else value.spec.dtype for value in values}
-    if len(found) == 1 and values[0] is not None and inexact is None:
-        return values  # type: ignore[return-value]
-    dtype = common_dtype(
-        (value.spec.dtype for value in values if value is not None),
-        (_weak_dtype(each) for each, value in zip(operands, values, strict=True) if value is None),
-    )
-    if inexact is not None and dtype in dtypes.INTEGER:
-        dtype = inexact
-    return [
-        literal(each, dtype) if value is None else _converted(each, value, dtype)
-        for each, value in zip(operands, values, strict=True)
-    ]
+def fitted(value: Value, dtype: DType) -> Value:
+    """The value, for a place that needs `dtype`. A weak one is cast, and any other is left as it is."""
+    return cast_value(value, dtype) if value.weak and can_yield(value.spec.dtype, dtype) else value
+
+
+def as_float(value: Value) -> Value:
+    """Integers and bools in a float dtype that holds them: float32 up to 16 bits, and else a weak float64."""
+    if value.spec.dtype in dtypes.INEXACT:
+        return value
+    converted = cast_value(value, dtypes.float32 if _holds(dtypes.float32, value.spec.dtype) else dtypes.float64)
+    converted.weak = converted.spec.dtype == dtypes.float64
+    return converted
+
+
+def _holds(inexact: DType, other: DType) -> bool:
+    """Whether a float dtype has every value of a bool or integer one."""
+    return other == dtypes.bool_ or other.itemsize < real_dtype(inexact).itemsize
+
+
+class Promotion:
+    """The operands of one function, and the dtype in which they meet.
+
+    Floats whose dtype somebody chose decide it. Where there are none and a float is needed, it is float32 if that
+    keeps every operand, and else a weak float64. With `inexact`, integers count as needing a float.
+    """
+
+    __slots__ = ("_pairs", "dtype", "weak")
+
+    def __init__(self, operands: Sequence[Any], inexact: bool = False) -> None:
+        # Python data has no value yet: it is made in the final dtype, so that it is rounded only once.
+        self._pairs = [(each, value_of(each) if isinstance(each, _TYPED) else None) for each in operands]
+        strong = [value.spec.dtype for _, value in self._pairs if value is not None and not value.weak]
+        weak = [
+            _weak_dtype(each) if value is None else value.spec.dtype
+            for each, value in self._pairs
+            if value is None or value.weak
+        ]
+        dtype = common_dtype(strong, weak)
+        if inexact and dtype in dtypes.INTEGER:
+            dtype = dtypes.float32
+        self.weak = (
+            dtype in dtypes.INEXACT and dtypes.INEXACT.isdisjoint(strong) and not all(map(_fits_float32, self._pairs))
+        )
+        self.dtype = _DOUBLE.get(dtype, dtype) if self.weak else dtype
+
+    def values(self, dtype: DType | None = None) -> list[Value]:
+        """The operands in their common dtype, or in a wider one."""
+        dtype = dtype or self.dtype
+        values = [literal(each, dtype) if x is None else _converted(each, x, dtype) for each, x in self._pairs]
+        if self.weak:
+            for value in values:
+                # A constant is shared, and has no say in a result's weakness.
+                value.weak = value.weak or type(value) is not Constant
+        return values
+
+    def exact_dtype(self, weak_too: bool = False) -> DType:
+        """A dtype to compute in, where the common one would change an integer, or overflow on a Python number.
+
+        With `weak_too`, weak tensors keep their digits as well.
+        """
+        dtype = self.dtype
+        if dtype not in dtypes.INEXACT or dtype in dtypes.DOUBLE:
+            return dtype
+        for each, value in self._pairs:
+            if isinstance(each, int | float):
+                if dtype == dtypes.float16 and each and not _HALF_RANGE[0] <= abs(each) <= _HALF_RANGE[1]:
+                    return dtypes.float64
+            elif value is not None and (
+                weak_too if value.weak else value.spec.dtype in dtypes.INTEGER and not _holds(dtype, value.spec.dtype)
+            ):
+                return _DOUBLE[dtype]
+        return dtype
+
+
+def _fits_float32(pair: tuple[Any, Value | None]) -> bool:
+    operand, value = pair
+    if value is None:
+        return _scalar_fits(operand) if type(operand) in dtypes.DEFAULTS else dtypes.fits_float32(operand)
+    return not value.weak and _holds(dtypes.float32, value.spec.dtype)
+
+
+_scalar_fits = functools.lru_cache(maxsize=1024)(dtypes.fits_float32)
+
+
+def promoted(operands: Sequence[Any], exact: bool = False) -> list[Value]:
+    """The operands in one dtype. `exact` is for operands that are compared, and so must keep all their digits."""
+    found = {each._spec.dtype if isinstance(each, HasValue) else None for each in operands}
+    if len(found) == 1 and isinstance(operands[0], HasValue):
+        return [each._value for each in operands]
+    promotion = Promotion(operands)
+    return promotion.values(promotion.exact_dtype(weak_too=True) if exact else None)
 
 
 def _converted(operand: Any, value: Value, dtype: DType) -> Value:
     if isinstance(operand, HasValue) or value.spec.dtype == dtype:
         return cast_value(value, dtype)
     # Host data stays a literal, which has no say in where the op runs.
-    return literal(dtypes.to_array(operand, dtype))
+    return literal(operand, dtype) if value.weak else literal(dtypes.to_array(operand, dtype))
 
 
 def assignable(operand: Any, dtype: DType) -> Value:

@@ -7,20 +7,16 @@ import numpy as np
 
 from eagerly._operands import HasValue
 from eagerly._runtime.backend import Device, Value
+from eagerly._runtime.scope import SCOPE
 from eagerly_core import dtypes
 from eagerly_core.dtypes import Array, DType
-from eagerly_core.errors import InvalidArgumentError
-from eagerly_core.specs import Spec
+from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError
 
 _DLPACK_CPU = (1, 0)
 
 
 class Readable(HasValue):
     __slots__ = ()
-
-    @property
-    def _spec(self) -> Spec:
-        return self._value.spec
 
     @property
     def dtype(self) -> DType:
@@ -54,14 +50,23 @@ class Readable(HasValue):
         array = value.backend.download(value)
         if array.size != 1:
             raise InvalidArgumentError(f"item() needs exactly one element, but the shape is {list(array.shape)}")
-        return array.item()
+        return (dtypes.as_text(array) if array.dtype == dtypes.string else array).item()
 
     def __await__(self) -> Generator[Any, None, Array]:
         value = _readable(self._value)
         return _fetched(value, (yield from value.backend.download_async(value).__await__()))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self.numpy(), dtype, copy=copy)
+        if self.dtype == dtypes.bool_ and dtype is not None and np.dtype(dtype) == np.intp:
+            # This is how pandas reads `iloc[mask]`, and it would pick rows 0 and 1.
+            raise TypeError("a bool tensor cannot stand for positions or ints; pass its numpy(), or use astype")
+        value = self._value
+        if is_recorded(value):
+            raise FailedPreconditionError(
+                "NumPy cannot take this tensor, since a tape is recording it and its gradient would be lost; "
+                "use eagerly's functions, or pass numpy() or eg.stop_gradient of it to treat it as a constant"
+            )
+        return np.array(_fetched(value, _readable(value).backend.download(value)), dtype, copy=copy)
 
     def __dlpack__(
         self, /, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
@@ -96,6 +101,12 @@ class Readable(HasValue):
         return format(self.item(), spec) if spec else str(self)
 
 
+def is_recorded(value: Value) -> bool:
+    """Whether a tape would follow the gradient of what is made from this value."""
+    scope = SCOPE.get()
+    return not value.backend.symbolic and any(each.watches(value) for each in scope.recorders)
+
+
 def _readable(value: Value) -> Value:
     if value.spec.dtype is dtypes.resource:
         raise InvalidArgumentError("a resource handle has no elements; read the variable instead")
@@ -105,6 +116,8 @@ def _readable(value: Value) -> Value:
 def _fetched(value: Value, array: Array) -> Array:
     if value.spec.shape != array.shape:
         value.spec = value.spec._replace(shape=array.shape)
+    if array.dtype == dtypes.string:
+        array = dtypes.as_text(array)
     if array.flags.writeable:
         array = array.view()
         array.flags.writeable = False

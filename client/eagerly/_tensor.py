@@ -1,35 +1,35 @@
-"""Tensors: handles to immutable values on any device."""
+"""Tensors: handles to values on any device, and their operators."""
 
 import importlib
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from eagerly import _scikit_learn
 from eagerly._html import html_table
-from eagerly._indexing import get_item, is_basic, set_item
+from eagerly._indexing import get_item, set_item
 from eagerly._operands import (
     HasValue,
+    Promotion,
+    assignable,
     blamed_on,
     cast_value,
     promoted,
     real_dtype,
     require_storable,
-    static_ints,
     value_of,
 )
 from eagerly._products import matrix_product
 from eagerly._readable import Readable
 from eagerly._runtime import dispatch
-from eagerly._runtime.backend import Value
+from eagerly._runtime.backend import CUSTOM_PULL, Value
 from eagerly._runtime.devices import DeviceLike, as_device
 from eagerly._runtime.dispatch import execute
 from eagerly._runtime.literals import literal
 from eagerly._runtime.local import LITERALS
 from eagerly._runtime.scope import SCOPE
+from eagerly._views import Family, Index, Path, Reshape, Step, Transpose, index_step, paths_to, replace, stays_a_view
 from eagerly_core import dtypes
 from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import InvalidArgumentError
@@ -38,11 +38,11 @@ from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.identity import identity
 from eagerly_core.ops.matmul import matmul
 from eagerly_core.ops.registry import Op, lookup
-from eagerly_core.ops.shapes import transpose
-from eagerly_core.specs import compatible, format_shape, spec_of
+from eagerly_core.specs import Spec, compatible, format_shape, spec_of
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
-_INEXACT = dtypes.INEXACT
+# The dtypes whose range is wide enough to take any everyday Python number.
+_ROOMY = dtypes.INEXACT - {dtypes.float16}
 _HOST_DATA = (int, float, complex, np.ndarray, np.generic, list, tuple, str, bytes)
 
 Binary = Callable[[Any, Any], "Tensor"]
@@ -51,8 +51,12 @@ Binary = Callable[[Any, Any], "Tensor"]
 def binary_function(name: str, op_name: str, *, reflected: bool = False, operator: bool = False) -> Binary:
     """An elementwise op as a function of two operands. An operator declines what it does not know."""
     op = lookup(op_name)
-    inexact = op_name == "RealDiv"
-    takes_ints = dtypes.INEXACT if inexact else dtypes.NUMERIC
+    allowed = op.signature.attrs.get("T")
+    inexact = allowed is not None and dtypes.INTEGER.isdisjoint(allowed.allowed or dtypes.INTEGER)
+    compares = op.signature.outputs[0].dtype == dtypes.bool_
+    # Rounding an integer factor to float32 costs no more than rounding the result does.
+    scales = name in ("multiply", "divide")
+    takes_ints = _ROOMY if inexact else _ROOMY | dtypes.INTEGER
 
     def function(x1: Any, x2: Any, /) -> "Tensor":
         try:
@@ -60,20 +64,23 @@ def binary_function(name: str, op_name: str, *, reflected: bool = False, operato
             if isinstance(x1, HasValue):
                 x, kind = x1._value, type(x2)
                 dtype = x.spec.dtype
-                if (kind is float and dtype in _INEXACT) or (kind is int and dtype in takes_ints):
+                if (kind is float and dtype in _ROOMY) or (kind is int and dtype in takes_ints):
                     y = literal(x2, dtype)
                     return Tensor(execute(op, (y, x) if reflected else (x, y))[0])
                 if isinstance(x2, HasValue):
                     y = x2._value
-                    if y.spec.dtype is dtype and (not inexact or dtype in _INEXACT):
+                    if y.spec.dtype is dtype and (not inexact or dtype in _ROOMY):
                         return Tensor(execute(op, (y, x) if reflected else (x, y))[0])
                     x2 = Tensor(y)
                 elif operator and not isinstance(x2, _HOST_DATA):
                     return NotImplemented  # type: ignore[no-any-return]
                 # A variable is read only once.
                 x1 = Tensor(x)
-            quotient = _scikit_learn.default_float(1) if inexact else None
-            return Tensor(execute(op, promoted((x2, x1) if reflected else (x1, x2), quotient))[0])
+            promotion = Promotion((x2, x1) if reflected else (x1, x2), inexact)
+            dtype = promotion.dtype
+            wide = dtype if scales and dtype == dtypes.float32 else promotion.exact_dtype(weak_too=compares)
+            (result,) = execute(op, promotion.values(wide))
+            return Tensor(result if compares else cast_value(result, dtype))
         except InvalidArgumentError as error:
             raise blamed_on(name, error) from error.__cause__
 
@@ -122,9 +129,6 @@ class Operand(Readable):
     """What tensors and variables have in common: indexing and operators."""
 
     __slots__ = ()
-    # Makes `ndarray + tensor` a tensor.
-    __array_priority__ = 100
-    _sliced_from: "weakref.ref[Operand] | None" = None
 
     def to_device(self, device: DeviceLike, /, *, stream: None = None) -> "Tensor":
         """The same value on another device. Between workers it travels directly, and the call does not wait."""
@@ -135,7 +139,13 @@ class Operand(Readable):
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
         if api_version not in (None, *API_VERSIONS):
             raise InvalidArgumentError(f"array API version {api_version!r} is unknown; use one of {API_VERSIONS}")
-        return importlib.import_module("eagerly")
+        return importlib.import_module("eagerly._numpy.namespace").NAMESPACE
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+        return importlib.import_module("eagerly._numpy").call_ufunc(ufunc, method, inputs, keywords)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, keywords: Any) -> Any:
+        return importlib.import_module("eagerly._numpy").call_function(function, types, args, keywords)
 
     def __len__(self) -> int:
         """The size of the first axis. Unlike `shape`, it waits for a size that is not yet known."""
@@ -145,23 +155,40 @@ class Operand(Readable):
         return int(raw_ops.Shape(self, out_type=dtypes.int64)[0]) if length is None else length
 
     def __iter__(self) -> Iterator["Tensor"]:
-        whole = Tensor(self._value)
-        return map(whole.__getitem__, range(len(whole)))
+        return map(self.__getitem__, range(len(self)))
+
+    def __contains__(self, item: Any) -> bool:
+        return bool(np.any(self == item))
 
     def __getitem__(self, key: Any, /) -> "Tensor":
-        return self._noted_slice(Tensor(get_item(self._value, key)), key)
+        return self._indexed(get_item(self._value, key), key)
 
-    def _noted_slice(self, part: "Tensor", key: Any) -> "Tensor":
-        """Notes where NumPy would have made a view, so that a write that counts on one is not lost silently."""
-        if is_basic(key):
-            whole = self._sliced_from
-            if whole is not None and whole() is not None:
-                part._sliced_from = whole
-            else:
-                part._sliced_from = weakref.ref(self)
-                if type(self) is Tensor and _scikit_learn.is_caller(2):
-                    part._view_key = key
-        return part
+    def _indexed(self, part: Value, key: Any) -> "Tensor":
+        """The result of `self[key]`, whose value is `part`."""
+        step = index_step(key, part)
+        if step is not None:
+            return self._view(part, step)
+        return Picked(part, self, key) if self._writes_to_variable else Tensor(part)
+
+    @property
+    def _writes_to_variable(self) -> bool:
+        return False
+
+    @property
+    def _is_contiguous(self) -> bool:
+        return True
+
+    def _view(self, part: Value, step: Step) -> "Tensor":
+        """The tensor that `step` leads to from this one, and whose value is `part`."""
+        return Tensor(part)
+
+    def _transposed(self, axes: tuple[int, ...]) -> "Tensor":
+        step = Transpose(axes)
+        return self._view(step.read(self._value), step)
+
+    def _reshaped(self, op: Op, inputs: Sequence[Value] = (), attrs: Attrs = ()) -> "Tensor":
+        (part,) = execute(op, (self._value, *inputs), attrs)
+        return self._view(part, Reshape(op, inputs, attrs, part.spec.shape))
 
     def _html(self, title: str, content: str = "") -> str:
         row = (format_shape(self.shape), dtypes.name(self.dtype), self.device)
@@ -176,14 +203,14 @@ class Operand(Readable):
     def T(self) -> "Tensor":
         if self.ndim not in (2, None):
             raise InvalidArgumentError(f"T needs a matrix, not {self._spec}; use mT or permute_dims")
-        return Tensor(execute(transpose, (self._value, static_ints((1, 0))))[0])
+        return self._transposed((1, 0))
 
     @property
     def mT(self) -> "Tensor":
         rank = self.ndim
         if rank is None or rank < 2:
             raise InvalidArgumentError(f"matrix_transpose: needs at least two axes, not {self._spec}")
-        return Tensor(execute(transpose, (self._value, static_ints((*range(rank - 2), rank - 1, rank - 2))))[0])
+        return self._transposed((*range(rank - 2), rank - 1, rank - 2))
 
     __add__, __radd__ = _operators("add", "AddV2")
     __sub__, __rsub__ = _operators("subtract", "Sub")
@@ -227,65 +254,112 @@ class Operand(Readable):
         return magnitude
 
 
-def _in_place(operator: Binary) -> Binary:
-    def method(self: "Tensor", other: Any, /) -> "Tensor":
-        result = operator(self, other)
-        if result is NotImplemented:
-            return NotImplemented  # type: ignore[no-any-return]
-        before, after = self._value.spec, result._value.spec
-        if before != after:
-            require_storable(after.dtype, before.dtype)
-            if not compatible(before.shape, after.shape):
-                raise InvalidArgumentError(f"an in-place operator cannot turn {before} into {after}")
-        self._value = cast_value(result._value, before.dtype)
+# Each in-place operator, and the op by which a variable applies it.
+IN_PLACE = {
+    "add": "AddV2", "sub": "Sub", "mul": "Mul", "truediv": "RealDiv", "floordiv": "FloorDiv", "mod": "FloorMod",
+    "pow": "Pow", "matmul": "MatMul", "and": "BitwiseAnd", "or": "BitwiseOr", "xor": "BitwiseXor",
+    "lshift": "LeftShift", "rshift": "RightShift",
+}  # fmt: skip
+
+
+class Write(NamedTuple):
+    """`x[key] = operand` or, with an operator such as "add", `x[key] += operand`."""
+
+    key: Any
+    operator: str | None
+    operand: Any
+
+    def apply(self, x: Value) -> Value:
+        """The value that `x` has afterwards."""
+        if self.operator is None:
+            return set_item(x, self.key, self.operand)
+        if self.key is not ...:
+            return set_item(x, self.key, Tensor(self._replace(key=...).apply(get_item(x, self.key))))
+        # A weak tensor keeps its dtype too, and so must not be narrowed on the way.
+        operand = Tensor(assignable(self.operand, x.spec.dtype)) if x.weak else self.operand
+        result: Value = getattr(Tensor(x), f"__{self.operator}__")(operand)._value
+        if x.spec != result.spec:
+            require_storable(result.spec.dtype, x.spec.dtype)
+            if not compatible(x.spec.shape, result.spec.shape):
+                raise InvalidArgumentError(f"an in-place operator cannot turn {x.spec} into {result.spec}")
+        return cast_value(result, x.spec.dtype)
+
+
+class Writable(Operand):
+    """What takes item assignments and in-place operators."""
+
+    __slots__ = ()
+
+    def _write(self, write: Write) -> None:
+        raise NotImplementedError
+
+    def __setitem__(self, key: Any, value: Any, /) -> None:
+        # Python runs `x[key] += y` as `part = x[key]; part += y; x[key] = part`.
+        if isinstance(value, View) and value._is_part_of(self, key):
+            return
+        pending = value._pending_for(self, key) if isinstance(value, Picked) else None
+        self._write(pending or Write(key, None, _snapshot(value)))
+
+
+def _snapshot(operand: Any) -> Any:
+    return Tensor(operand._value) if isinstance(operand, HasValue) else operand
+
+
+def _in_place(operator: str) -> Callable[[Writable, Any], Any]:
+    def method(self: Writable, other: Any, /) -> Any:
+        if not isinstance(other, HasValue) and not isinstance(other, _HOST_DATA):
+            # NotImplemented would make Python point the name at a new object, and leave this one as it was.
+            other = dtypes.to_array(other) if hasattr(other, "__array__") else _refuse(operator, other)
+        self._write(Write(..., operator, _snapshot(other)))
         return self
 
     return method
 
 
-class Tensor(Operand):
-    """A handle to an immutable value. Make one with `eg.asarray` or any other function of `eg`."""
+def _refuse(operator: str, other: Any) -> NoReturn:
+    raise TypeError(f"unsupported operand type for in-place {operator}: {type(other).__name__}")
 
-    __slots__ = ("__weakref__", "_sliced_from", "_value", "_view_key")
-    _view_key: Any  # Set only on a slice that scikit-learn took.
+
+for _name in IN_PLACE:
+    setattr(Writable, f"__i{_name}__", _in_place(_name))
+
+
+class Tensor(Writable):
+    """A handle to a value. Make one with `eg.asarray` or any other function of `eg`."""
+
+    __slots__ = ("__weakref__", "_value", "_views")
 
     def __init__(self, value: Value) -> None:
         self._value = value
-        self._sliced_from = None
+        self._views: weakref.ref[Family] | None = None
 
-    def __setitem__(self, key: Any, value: Any, /) -> None:
-        if self._sliced_from is not None and (whole := self._sliced_from()) is not None:
-            if hasattr(self, "_view_key") and _scikit_learn.is_caller(1):
-                _scikit_learn.write_through(whole, self._view_key, self, key, value)
-                return
-            warnings.warn(
-                "eagerly has no views: this write changes the result of an indexing, but not the tensor or variable "
-                "that was indexed. Write to that in one step, as in t[i, j] = x, or take eg.asarray(t[i], copy=True)",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-            self._sliced_from = None
-        # Threads may fill different parts of one tensor. If another wrote meanwhile, this write is made again on top.
-        while True:
-            before = self._value
-            after = set_item(before, key, value)
-            if self._value is before:
-                self._value = after
-                return
+    def _view(self, part: Value, step: Step) -> "Tensor":
+        family = None if self._views is None else self._views()
+        if family is None:
+            family = Family(self, self._value.spec.shape)
+            self._views = weakref.ref(family)
+        else:
+            family.keep(None, self._value)
+        return View(part, family, Path(step, family.base, None))
 
-    __iadd__ = _in_place(Operand.__add__)
-    __isub__ = _in_place(Operand.__sub__)
-    __imul__ = _in_place(Operand.__mul__)
-    __itruediv__ = _in_place(Operand.__truediv__)
-    __ifloordiv__ = _in_place(Operand.__floordiv__)
-    __imod__ = _in_place(Operand.__mod__)
-    __ipow__ = _in_place(Operand.__pow__)
-    __imatmul__ = _in_place(Operand.__matmul__)
-    __iand__ = _in_place(Operand.__and__)
-    __ior__ = _in_place(Operand.__or__)  # type: ignore[arg-type]  # mypy sees type.__or__
-    __ixor__ = _in_place(Operand.__xor__)
-    __ilshift__ = _in_place(Operand.__lshift__)
-    __irshift__ = _in_place(Operand.__rshift__)
+    def _write(self, write: Write) -> None:
+        replace(self, write.apply)
+
+    def _assign(self, value: Value) -> None:
+        self._value = value
+        if self._views is not None and (family := self._views()) is not None:
+            family._assign(value)
+
+    @property
+    def _storage(self) -> object:
+        """Equal for tensors that a write to one may change."""
+        return (self._views and self._views()) or id(self)
+
+    def __hash__(self) -> int:
+        """A scalar is a key as its number is, so it waits for that. As in NumPy, other tensors are not keys."""
+        if self.shape != ():
+            raise TypeError(f"only a scalar tensor is hashable, not {self._spec}; use id(tensor) as the key")
+        return hash(self.item())
 
     def __copy__(self) -> "Tensor":
         return unchanged(self)
@@ -297,7 +371,16 @@ class Tensor(Operand):
         raise TypeError("a tensor is a handle and cannot be pickled; take its numpy(), or use eg.checkpoint")
 
     def _at_hand(self) -> Array | None:
-        return None if self.dtype is dtypes.resource else self._value.backend.peek(self._value)
+        content = None if self.dtype is dtypes.resource else self._value.backend.peek(self._value)
+        return dtypes.as_text(content) if content is not None and content.dtype == dtypes.string else content
+
+    def __str__(self) -> str:
+        """A scalar's value, for which it waits: tables and logs write `str` of what they are given."""
+        value = self._value
+        has_value = value.backend.pull < CUSTOM_PULL and not value.backend.symbolic
+        if value.spec.shape == () and has_value and self.dtype is not dtypes.resource:
+            return str(self.numpy()[()])
+        return repr(self)
 
     def _repr_html_(self) -> str:
         content = self._at_hand()
@@ -310,6 +393,89 @@ class Tensor(Operand):
         return f"Tensor({shown}shape={shape}, dtype={dtypes.name(self.dtype)}, device={str(self.device)!r})"
 
 
+class View(Tensor):
+    """A tensor that shares its elements with another, as NumPy's slices, reshapes and transposes do.
+
+    One that was taken from a variable holds the elements as they were then. A write changes both.
+    """
+
+    __slots__ = ("_family", "_held", "_path", "_seen", "_written_at")
+
+    def __init__(self, value: Value, family: Family, path: Path) -> None:
+        self._held, self._family, self._path = value, family, path
+        self._seen = family.last_write
+        self._written_at = -1
+
+    @property
+    def _value(self) -> Value:  # type: ignore[override]
+        family = self._family
+        if self._seen is not (last_write := family.last_write):
+            self._held, self._seen = family.read(self._path, self._held), last_write
+        return self._held
+
+    @property
+    def _spec(self) -> Spec:
+        return self._held.spec
+
+    @property
+    def _storage(self) -> object:
+        return self._family
+
+    @property
+    def _writes_to_variable(self) -> bool:
+        return self._family.variable() is not None
+
+    @property
+    def _is_contiguous(self) -> bool:
+        return stays_a_view(self._family.shape, self._path, contiguous=True)
+
+    def _view(self, part: Value, step: Step) -> Tensor:
+        family, path = self._family, Path(step, weakref.ref(self), self._path)
+        if type(step) is Reshape and not stays_a_view(family.shape, path):
+            return Tensor(part)
+        family.keep(self._path, self._held)
+        return View(part, family, path)
+
+    def _write(self, write: Write) -> None:
+        self._family.write(self, write.apply)
+        if (variable := self._family.variable()) is not None:
+            variable._write(write, [each.step for each in paths_to(self._path)])
+            self._written_at = dispatch.writes.count
+
+    def _is_part_of(self, whole: Operand, key: Any) -> bool:
+        """Whether `whole[key]` already is this view, so that assigning it there has nothing to do."""
+        step = self._path.step
+        if self._path.source() is not whole or type(step) is not Index or step.given is not key:
+            return False
+        return not self._writes_to_variable or self._written_at == dispatch.writes.count
+
+
+class Picked(Tensor):
+    """A copy of some of a variable's elements. It remembers an in-place operator, so that `v[key] += x` is one op."""
+
+    __slots__ = ("_key", "_pending", "_picked_at", "_source")
+
+    def __init__(self, value: Value, source: Operand, key: Any) -> None:
+        super().__init__(value)
+        self._source, self._key, self._picked_at = weakref.ref(source), key, dispatch.writes.count
+        self._pending: Write | None = None
+
+    def _write(self, write: Write) -> None:
+        picked_at = self._picked_at
+        super()._write(write)
+        if write.operator is not None and self._pending is None:
+            self._pending, self._picked_at = write._replace(key=self._key), picked_at
+
+    def _assign(self, value: Value) -> None:
+        super()._assign(value)
+        self._picked_at = -1
+
+    def _pending_for(self, whole: Operand, key: Any) -> Write | None:
+        """The update that gives `whole[key]` this value, provided that this thread has not changed it meanwhile."""
+        current = self._source() is whole and self._key is key and self._picked_at == dispatch.writes.count
+        return self._pending if current else None
+
+
 def unchanged(x: Operand) -> Tensor:
     """A copy, or the result of a function that had nothing to do. No element is copied.
 
@@ -319,21 +485,24 @@ def unchanged(x: Operand) -> Tensor:
     return Tensor(execute(identity, (value,), (), value.backend.device if value.backend.pull else None)[0])
 
 
-def from_host(array: Array, device: DeviceLike | None = None, borrowed: bool = True) -> Tensor:
+def from_host(array: Array, device: DeviceLike | None = None, borrowed: bool = True, weak: bool = False) -> Tensor:
     """A tensor with this content, on `device` or where the scope says. A borrowed array is snapshotted."""
     target = None if device is None else as_device(device)
     scope = SCOPE.get()
     if scope.tracer is not None:
         constant = Value(spec_of(array), LITERALS, array.copy() if borrowed else array)
-        return Tensor(dispatch.execute(identity, (constant,), (), target)[0])
-    return Tensor(dispatch.place((), target, scope).upload(array, borrowed))
+        (value,) = dispatch.execute(identity, (constant,), (), target)
+    else:
+        value = dispatch.place((), target, scope).upload(array, borrowed)
+    value.weak = weak
+    return Tensor(value)
 
 
 class _RawOps(OpBuilder):
     """Every registered op, under TensorFlow's op, input and attr names. They are strict about dtypes."""
 
     def _dtype_of(self, value: Any) -> DType | None:
-        if isinstance(value, Operand):
+        if isinstance(value, HasValue):
             return value._spec.dtype
         return value.spec.dtype if isinstance(value, Value) else None
 

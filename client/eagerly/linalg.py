@@ -1,12 +1,10 @@
 """The `linalg` extension of the array API standard, and `lstsq`. Matrices are the last two axes of a tensor."""
 
-import functools
 import math
 import numbers
 from typing import Any, Literal, NamedTuple
 
 from eagerly import _math as xp
-from eagerly import _scikit_learn
 from eagerly._math import matmul, matrix_transpose, tensordot, vecdot
 from eagerly._math.arguments import ArrayLike, cast, integer, public, run, tensor, tensors
 from eagerly._math.statistics import length
@@ -58,8 +56,7 @@ class SVDResult(NamedTuple):
 @public
 def cholesky(x: ArrayLike, /, *, upper: bool = False) -> Tensor:
     """The triangular factor of a positive definite matrix, of which only the lower triangle is read."""
-    factor = functools.partial(run, "Cholesky", _square(x))
-    lower: Tensor = _scikit_learn.awaited_cholesky(factor) if _scikit_learn.is_caller(2) else factor()
+    lower = run("Cholesky", _square(x))
     return _adjoint(lower) if upper else lower
 
 

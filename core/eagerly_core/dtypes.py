@@ -42,6 +42,7 @@ INTEGER = SIGNED | UNSIGNED
 FLOAT = frozenset({bfloat16, float16, float32, float64})
 COMPLEX = frozenset({complex64, complex128})
 INEXACT = FLOAT | COMPLEX
+DOUBLE = frozenset({float64, complex128})
 REAL = INTEGER | FLOAT
 NUMERIC = REAL | COMPLEX
 
@@ -52,7 +53,8 @@ FAMILIES = {
     "data": frozenset(NUMBERS) - {resource},
 }  # fmt: skip
 
-_PYTHON_DEFAULTS: dict[Any, DType] = {bool: bool_, int: int64, float: float32, complex: complex64}
+# What Python numbers become when no dtype is named.
+DEFAULTS: dict[type, DType] = {bool: bool_, int: int64, float: float32, complex: complex64}
 
 
 def name(dtype: DType) -> str:
@@ -66,7 +68,7 @@ def names(dtypes: frozenset[DType]) -> str:
 def as_dtype(value: Any) -> DType:
     """The dtype that a dtype, a name, a NumPy scalar type or a Python type stands for."""
     try:
-        dtype = BY_NAME.get(value, _PYTHON_DEFAULTS.get(value, value))
+        dtype = BY_NAME.get(value, string if value is str else value)
         if dtype is not None:
             return _BY_NUMBER[NUMBERS[np.dtype(dtype)]]
     except (TypeError, ValueError, KeyError):
@@ -89,7 +91,7 @@ def boxed(result: Any) -> Any:
 def to_array(value: Any, dtype: DType | None = None) -> Array:
     """Host data as an array of a supported dtype. The result may share memory with `value`.
 
-    Without `dtype`, NumPy data keeps its own, Python floats become float32 and ints int64.
+    Without `dtype`, NumPy data keeps its own, Python ints become int64, and floats float32 if they fit in it.
     """
     if type(value) is not np.ndarray and isinstance(value, np.ndarray) and np.ma.is_masked(value):
         raise InvalidArgumentError("a tensor cannot hold masked elements; take the array's filled() or compressed()")
@@ -102,17 +104,30 @@ def to_array(value: Any, dtype: DType | None = None) -> Array:
     if array.dtype.kind in "OSU" or dtype is not None:
         # Read again as objects, because NumPy's own strings lose trailing zero bytes.
         return _to_strings(np.asarray(value, object))
-    if array.dtype in (float64, complex128) and not _carries_dtype(value):
+    if array.dtype in DOUBLE and not carries_dtype(value) and fits_float32(array):
         return array.astype(float32 if array.dtype == float64 else complex64)
     return array.astype(
         as_dtype(array.dtype.newbyteorder("=") if array.dtype.byteorder == ">" else array.dtype), copy=False
     )
 
 
-def _carries_dtype(value: Any) -> bool:
+def carries_dtype(value: Any) -> bool:
+    """Whether host data has a dtype of its own, as NumPy's has and Python's has not."""
     while isinstance(value, list | tuple) and value:
         value = value[0]
-    return type(value) not in _PYTHON_DEFAULTS and not isinstance(value, list | tuple)
+    return type(value) not in DEFAULTS and not isinstance(value, list | tuple)
+
+
+def fits_float32(numbers: Any) -> bool:
+    """Whether float32 would do no more than round fractions, or digits that a Python float does not have either.
+
+    It would change a timestamp such as 1700000001.0, and turn 1e300 into inf and 1e-300 into zero.
+    """
+    sizes = np.abs(np.asarray(numbers, complex128 if np.iscomplexobj(numbers) else float64).reshape(-1).view(float64))
+    with np.errstate(over="ignore"):
+        rounded = sizes.astype(float32)
+    lost = (rounded == 0) | np.isinf(rounded) | ((sizes > 2**24) & (sizes <= 2**53))
+    return not (lost & (rounded != sizes)).any()
 
 
 def _to_strings(objects: Array) -> Array:
@@ -123,5 +138,10 @@ def _to_strings(objects: Array) -> Array:
                 f"cannot make a tensor that holds {element!r:.80}: elements are numbers that fit in "
                 "64 bits, bools, or all strings"
             )
-        strings[position] = element.encode() if isinstance(element, str) else bytes(element)
+        strings[position] = element.encode(errors="surrogateescape") if isinstance(element, str) else bytes(element)
     return strings.reshape(objects.shape)
+
+
+def as_text(strings: Array) -> Array:
+    """An array of `string` with `str` elements. Bytes that are not UTF-8 are escaped, and `to_array` restores them."""
+    return np.array([each.decode(errors="surrogateescape") for each in strings.flat], object).reshape(strings.shape)

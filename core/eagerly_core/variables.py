@@ -132,8 +132,9 @@ class VariableHandle:
         storage = self._storage
         if storage.references() != _ONLY_OURS or storage.array is None:
             return False
+        # A write through a reshape counts on the usual order of elements.
         flags = storage.array.flags
-        return flags.owndata and flags.writeable
+        return flags.owndata and flags.writeable and flags.c_contiguous
 
     def _current(self) -> Array:
         array = self._storage.array

@@ -23,6 +23,8 @@ _is_positive = (0).__lt__
 
 
 class WorkerLink(DialedLink):
+    receives_for_users = True
+
     def __init__(self, router: "Router", target: Endpoint, relay: str | None) -> None:
         super().__init__(target, router.options, router.security, router.pool, relay)
         self.router = router

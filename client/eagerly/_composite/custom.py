@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from eagerly._composite.origins import COMBINED, Parallel
 from eagerly._runtime import dispatch
 from eagerly._runtime.backend import CUSTOM_PULL, Backend, Device, Value
 from eagerly._runtime.devices import DeviceLike, as_device, home_device, registered_devices
@@ -125,6 +126,7 @@ class CustomDevice(abc.ABC):
                 raise InvalidArgumentError(f"{self} packs tensors from other devices, not {_describe(tensor)}")
         values = [tensor._value for tensor in tensors]
         packed = self._backend.assemble(values)
+        packed.weak = all(value.weak for value in values)
         for recorder in SCOPE.get().recorders:
             recorder.record(_PACK, values, (), (packed,))
         return Tensor(packed)
@@ -140,6 +142,8 @@ class CustomDevice(abc.ABC):
             components = [_hook(dispatch.execute, identity, (each,), (), each.backend.device)[0] for each in components]
             for recorder in recorders:
                 recorder.record(_UNPACK, (value,), (("N", len(components)),), components)
+        for each in components:
+            each.weak = value.weak
         return list(map(Tensor, components))
 
     def close(self) -> None:
@@ -263,10 +267,12 @@ class _CustomBackend(Backend):
         return _hook(dispatch.move, self._copied_off(value), target.device)
 
     def download(self, value: Value) -> Array:
-        return Tensor(self._copied_off(value)).numpy()
+        outside = self._copied_off(value)
+        return outside.backend.download(outside)
 
     async def download_async(self, value: Value) -> Array:
-        return await Tensor(self._copied_off(value))
+        outside = self._copied_off(value)
+        return await outside.backend.download_async(outside)
 
     def choose(self, rivals: Sequence[Value]) -> Backend:
         other = next(value.backend for value in rivals if value.backend is not self)
@@ -274,6 +280,14 @@ class _CustomBackend(Backend):
             f"an op has inputs on two custom devices, {self.device} and {other.device}; "
             "place it on one of them, or move an input"
         )
+
+    def is_uniform(self, value: Value) -> bool:
+        return type(value.data) is not Parallel or value.data.is_uniform
+
+    def holders(self, value: Value) -> int:
+        inner = next(iter(self.components(value) or ()), None)
+        own = len(value.data.components) if type(value.data) is Parallel and value.data.origin == COMBINED else 1
+        return own if inner is None else own * inner.backend.holders(inner)
 
     def components(self, value: Value) -> list[Value] | None:
         """None if the device cannot take its tensors apart."""

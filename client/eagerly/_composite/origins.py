@@ -1,14 +1,13 @@
-"""Why the components of a parallel tensor may differ, so that a variable can tell a random draw from members' data."""
+"""Why the components of a parallel tensor may differ, or are known to be equal."""
 
-import sys
-import warnings
 from collections.abc import Sequence
 
-from eagerly._runtime.call_site import user_frame
+from eagerly._runtime.scope import SCOPE
 from eagerly._tensor import Tensor
 
-# An origin is a set of these bits. An op's outputs have those of all its inputs.
-COPIED, DRAWN, PACKED = 0, 1, 2
+# An origin is a set of these bits, and an op's outputs have those of all its inputs. Components may differ if they
+# were DRAWN at random or PACKED from different data. COMBINED marks the result of a collective that was recorded.
+COPIED, DRAWN, PACKED, COMBINED = 0, 1, 2, 4
 
 
 class Parallel:
@@ -22,26 +21,21 @@ class Parallel:
         # For a variable's handle: its first value is yet to come.
         self.unassigned = False
 
+    @property
+    def differences(self) -> int:
+        return self.origin & (DRAWN | PACKED)
+
+    @property
+    def is_uniform(self) -> bool:
+        return not self.differences
+
     def first(self) -> Tensor:
         """The first member's draw. If that member is a parallel device, it is the draw of its own first member."""
         inner = self.components[0]._value.data
-        return inner.first() if type(inner) is Parallel and inner.origin == DRAWN else self.components[0]
+        return inner.first() if type(inner) is Parallel and inner.differences == DRAWN else self.components[0]
 
 
-def known_equal(tensor: Tensor) -> Tensor:
+def known_equal(tensor: Tensor, combined: bool = False) -> Tensor:
     """Notes that a tensor which has just been packed has the same value on every member."""
-    tensor._value.data.origin = COPIED
+    tensor._value.data.origin = COMBINED if combined and SCOPE.get().recorders else COPIED
     return tensor
-
-
-def warn_of_mixed_start() -> None:
-    frame = user_frame(sys._getframe())
-    warnings.warn_explicit(
-        "the copies of this variable may differ: its first value mixes a random draw with data that each member has "
-        "for itself. Pass the value through eg.collectives.broadcast to make them equal, or through the device's "
-        "unpack and pack to keep them as they are",
-        RuntimeWarning,
-        frame.f_code.co_filename,
-        frame.f_lineno,
-        registry=frame.f_globals.setdefault("__warningregistry__", {}),
-    )

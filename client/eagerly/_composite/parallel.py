@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from eagerly._composite.custom import CustomDevice, Operation
-from eagerly._composite.origins import COPIED, DRAWN, PACKED, Parallel, known_equal, warn_of_mixed_start
+from eagerly._composite.origins import COPIED, DRAWN, PACKED, Parallel, known_equal
 from eagerly._runtime.backend import Device
 from eagerly._runtime.devices import DeviceLike, HasDevice, as_device
 from eagerly._tensor import Operand, Tensor, from_host, raw_ops
@@ -100,6 +100,8 @@ class ParallelDevice(CustomDevice):
         origin = COPIED
         for each in held:
             origin |= each.origin
+        if op._op.writes and origin & (DRAWN | PACKED):
+            held[0].origin |= PACKED
         if op.stateful and op.name != "VarHandleOp" and all(x.dtype is not dtypes.resource for x in inputs):
             origin |= DRAWN
         results = []
@@ -115,9 +117,13 @@ class ParallelDevice(CustomDevice):
     def _starting(self, variable: Parallel, value: Parallel) -> Parallel:
         """What a new variable starts from, when it is given `value`."""
         variable.unassigned, variable.origin = False, value.origin & PACKED
-        if value.origin == DRAWN | PACKED:
-            warn_of_mixed_start()
-        return self.unwrap(self.copy_on(value.first())) if value.origin == DRAWN else value
+        if value.differences == DRAWN | PACKED:
+            raise InvalidArgumentError(
+                "this variable's first value mixes a random draw with data that each member has for itself, so its "
+                "copies would differ. Pass the value through eg.collectives.broadcast to make them equal, or through "
+                "the device's unpack and pack to keep them as they are"
+            )
+        return self.unwrap(self.copy_on(value.first())) if value.differences == DRAWN else value
 
 
 def take_run(whole: Any, axis: int, start: int, stop: int) -> Any:

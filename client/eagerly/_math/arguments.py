@@ -10,7 +10,7 @@ import numpy as np
 from eagerly._operands import blamed_on, promoted, static_ints, value_of
 from eagerly._runtime.devices import DeviceLike, as_device
 from eagerly._runtime.dispatch import execute
-from eagerly._tensor import Tensor, raw_ops
+from eagerly._tensor import Operand, Tensor, raw_ops
 from eagerly_core import dtypes
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.ops.registry import Op, lookup
@@ -42,7 +42,7 @@ def run(op_name: str, *inputs: Any, device: DeviceLike | None = None, **attrs: A
     op, takes_ints = _described(op_name)
     values = []
     for each, as_ints in zip(inputs, takes_ints, strict=False):
-        if type(each) is Tensor:
+        if isinstance(each, Tensor):
             values.append(each._value)
         elif as_ints and type(each) in (int, tuple):
             values.append(static_ints(each))
@@ -64,21 +64,26 @@ def _described(op_name: str) -> tuple[Op, list[bool]]:
 
 def tensor(x: ArrayLike) -> Tensor:
     """An operand as a tensor: a variable is read once, and host data goes wherever the op does."""
-    return x if type(x) is Tensor else Tensor(value_of(x))
+    return x if isinstance(x, Tensor) else Tensor(value_of(x))
 
 
-def tensors(operands: Sequence[ArrayLike]) -> list[Tensor]:
-    """Operands as tensors of one dtype."""
+def operand(x: ArrayLike) -> Operand:
+    """As `tensor`, but a variable stays one, so that a view of it can write to it."""
+    return x if isinstance(x, Operand) else Tensor(value_of(x))
+
+
+def tensors(operands: Sequence[ArrayLike], exact: bool = False) -> list[Tensor]:
+    """Operands as tensors of one dtype. `exact` is for operands that are compared, and so must keep all digits."""
     if not isinstance(operands, list | tuple) or not operands:
         raise InvalidArgumentError("needs a list or tuple of at least one tensor")
-    return [Tensor(value) for value in promoted(operands)]
+    return [Tensor(value) for value in promoted(operands, exact)]
 
 
 def cast(x: Tensor, dtype: dtypes.DType) -> Tensor:
     return x if x.dtype == dtype else run("Cast", x, DstT=dtype)
 
 
-def rank_of(x: Tensor) -> int:
+def rank_of(x: Operand) -> int:
     rank: int | None = x.ndim
     if rank is None:
         raise InvalidArgumentError("needs to know the rank of its input; give it one with reshape")
@@ -110,8 +115,8 @@ def shape_input(shape: Any) -> Any:
         return _shown(shape if shape.ndim else run("Reshape", shape, (1,)))
     if isinstance(shape, np.ndarray):
         shape = shape.tolist()
-    if isinstance(shape, list | tuple) and Tensor in map(type, shape):
-        sizes = [cast(size, dtypes.int64) if type(size) is Tensor else integer(size, "a size") for size in shape]
+    if isinstance(shape, list | tuple) and any(isinstance(size, Tensor) for size in shape):
+        sizes = [cast(size, dtypes.int64) if isinstance(size, Tensor) else integer(size, "a size") for size in shape]
         return _shown(run("Pack", sizes))
     return integers(shape, "a size")
 

@@ -4,7 +4,6 @@ from typing import Any, Literal
 
 import numpy as np
 
-from eagerly import _scikit_learn
 from eagerly._math.arguments import ArrayLike, cast, integer, public, require_dtype, run, shape_input, tensor
 from eagerly._math.manipulation import broadcast_arrays, reshape, stack
 from eagerly._operands import HasValue, assignable, holds_tensors
@@ -27,8 +26,6 @@ def asarray(obj: Any, /, *, dtype: Any = None, device: DeviceLike | None = None,
     if isinstance(obj, list | tuple) and holds_tensors(obj):
         stacked = stack([asarray(each, dtype=wanted) if holds_tensors(each) else each for each in obj])
         return _converted(stacked, wanted, device, None)
-    if wanted is None and _scikit_learn.is_caller(2):
-        obj = _scikit_learn.host_array(obj)
     with np.errstate(over="ignore"):
         array = dtypes.to_array(obj, wanted)
     fresh = isinstance(obj, list | tuple | int | float | complex) or (
@@ -36,7 +33,8 @@ def asarray(obj: Any, /, *, dtype: Any = None, device: DeviceLike | None = None,
     )
     if fresh and copy is False:
         raise InvalidArgumentError(f"copy is False, but this {type(obj).__name__} has to be converted")
-    return from_host(array, device, borrowed=not fresh and copy is not False)
+    weak = wanted is None and array.dtype in dtypes.DOUBLE and not dtypes.carries_dtype(obj)
+    return from_host(array, device, borrowed=not fresh and copy is not False, weak=weak)
 
 
 def _require_no_lost_part(source: dtypes.DType, target: dtypes.DType | None) -> None:
@@ -51,7 +49,8 @@ def _converted(x: Tensor, dtype: dtypes.DType | None, device: DeviceLike | None,
         raise InvalidArgumentError("copy is False, but another dtype or device needs a copy")
     if moves and target is not None:
         x = x.to_device(target)
-    if casts:
+    # Naming the dtype of a weak tensor makes it an ordinary one.
+    if casts or (dtype is not None and x._value.weak):
         return run("Cast", x, DstT=dtype, device=x.device)
     return unchanged(x) if copy else x
 
@@ -60,7 +59,7 @@ def _converted(x: Tensor, dtype: dtypes.DType | None, device: DeviceLike | None,
 def astype(x: ArrayLike, dtype: Any, /, *, copy: bool = True, device: DeviceLike | None = None) -> Tensor:
     x, dtype = tensor(x), dtypes.as_dtype(dtype)
     _require_no_lost_part(x.dtype, dtype)
-    if device is not None:
+    if device is not None or x._value.weak:
         return _converted(x, dtype, device, copy or None)
     return unchanged(x) if copy and x.dtype == dtype else cast(x, dtype)
 
@@ -74,15 +73,23 @@ def from_dlpack(x: Any, /, *, device: DeviceLike | None = None, copy: bool | Non
 
 @public
 def full(shape: Any, fill_value: Any, *, dtype: Any = None, device: DeviceLike | None = None) -> Tensor:
-    if dtype is None and type(fill_value) is float and _scikit_learn.is_caller(2):
-        dtype = dtypes.float64
     if dtype is None:
-        value = tensor(fill_value)
-    elif isinstance(fill_value, HasValue):
-        value = cast(tensor(fill_value), dtypes.as_dtype(dtype))
-    else:
-        value = _scalar(fill_value, dtypes.as_dtype(dtype))
-    return run("Fill", shape_input(shape), value, device=device)
+        return run("Fill", shape_input(shape), tensor(fill_value), device=device)
+    dtype = dtypes.as_dtype(dtype)
+    value = cast(tensor(fill_value), dtype) if isinstance(fill_value, HasValue) else _scalar(fill_value, dtype)
+    return _marked(run("Fill", shape_input(shape), value, device=device), weak=False)
+
+
+def _marked(new: Tensor, weak: bool) -> Tensor:
+    new._value.weak = weak
+    return new
+
+
+def _in_default_float(wide: Tensor, numbers: list[Any]) -> Tensor:
+    """A float64 range as float32 if that keeps the numbers that it was made from, and else as a weak tensor."""
+    if dtypes.fits_float32([each for each in numbers if not isinstance(each, HasValue)]):
+        return _converted(wide, dtypes.complex64 if wide.dtype in dtypes.COMPLEX else dtypes.float32, None, None)
+    return _marked(wide, weak=True)
 
 
 def _scalar(value: Any, dtype: dtypes.DType) -> Tensor:
@@ -93,7 +100,7 @@ def _scalar(value: Any, dtype: dtypes.DType) -> Tensor:
 
 
 def _filled(shape: Any, value: bool, dtype: Any, device: DeviceLike | None) -> Tensor:
-    element = literal(value, _scikit_learn.default_float(3) if dtype is None else dtypes.as_dtype(dtype))
+    element = literal(value, dtypes.float32 if dtype is None else dtypes.as_dtype(dtype))
     return run("Fill", shape_input(shape), Tensor(element), device=device)
 
 
@@ -119,8 +126,8 @@ def full_like(x: ArrayLike, /, fill_value: Any, *, dtype: Any = None, device: De
     if device is None and like is x:
         device = x.device
     filled = full(shape_of(raw_ops, like), fill_value, dtype=like.dtype if dtype is None else dtype, device=device)
-    shaped: Tensor = with_shape(raw_ops, filled, like.shape)
-    return shaped
+    weak = dtype is None and isinstance(like, Tensor) and like._value.weak
+    return _marked(with_shape(raw_ops, filled, like.shape), weak)
 
 
 @public
@@ -151,7 +158,12 @@ def arange(
         for bound in bounds
     ]
     counted = raw_ops.Range(*inputs, Tidx=wide, device=device)
-    return _converted(counted, dtypes.as_dtype((int if whole else float) if dtype is None else dtype), None, None)
+    if dtype is not None or whole:
+        return _converted(counted, wide if dtype is None else dtypes.as_dtype(dtype), None, None)
+    numbers = [each for each in inputs if type(each) is float]
+    # The elements next to the ends may need digits that the ends themselves do not.
+    steps = [] if isinstance(step, HasValue) else [end + sign * step for end in numbers[:2] for sign in (1, -1)]
+    return _in_default_float(counted, [*numbers, *steps])
 
 
 @public
@@ -162,9 +174,9 @@ def linspace(
     wide = dtypes.complex128 if is_complex else dtypes.float64
     ends = [Tensor(assignable(end, wide)) for end in (start, stop)]
     spaced = run("LinSpace", *ends, integer(num, "num"), endpoint=endpoint, device=device)
-    return _converted(
-        spaced, dtypes.as_dtype((complex if is_complex else float) if dtype is None else dtype), None, None
-    )
+    if dtype is not None:
+        return _converted(spaced, dtypes.as_dtype(dtype), None, None)
+    return _in_default_float(spaced, [start, stop])
 
 
 @public

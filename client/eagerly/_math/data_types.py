@@ -6,10 +6,11 @@ import ml_dtypes
 import numpy as np
 
 from eagerly._math.arguments import public
-from eagerly._operands import KIND, PYTHON_DTYPES, HasValue, common_dtype, promote
+from eagerly._operands import KIND, HasValue, Promotion, promote
 from eagerly._runtime.backend import Device
 from eagerly._runtime.devices import DeviceLike, as_device, home_device, matching_devices
 from eagerly._runtime.scope import SCOPE
+from eagerly._tensor import Tensor
 from eagerly_core import dtypes
 from eagerly_core.dtypes import DType
 from eagerly_core.errors import InvalidArgumentError
@@ -93,12 +94,13 @@ def can_cast(from_: Any, to: Any, /) -> bool:
 
 @public
 def result_type(*arrays_and_dtypes: Any) -> DType:
-    strong = [_dtype_of(each) for each in arrays_and_dtypes if type(each) not in PYTHON_DTYPES]
-    if not strong:
+    if all(type(each) in dtypes.DEFAULTS for each in arrays_and_dtypes):
         raise InvalidArgumentError("needs at least one tensor or dtype")
-    return common_dtype(
-        strong, [PYTHON_DTYPES[type(each)] for each in arrays_and_dtypes if type(each) in PYTHON_DTYPES]
-    )
+    given = [
+        each if isinstance(each, Tensor | int | float | complex) else np.empty(0, _dtype_of(each))
+        for each in arrays_and_dtypes
+    ]
+    return Promotion(given).dtype
 
 
 class _Inspection:
@@ -116,7 +118,7 @@ class _Inspection:
     def default_dtypes(self, *, device: DeviceLike | None = None) -> dict[str, DType]:
         _check(device)
         kinds = {"real floating": float, "complex floating": complex, "integral": int, "indexing": int}
-        return {name: PYTHON_DTYPES[kind] for name, kind in kinds.items()}
+        return {name: dtypes.DEFAULTS[kind] for name, kind in kinds.items()}
 
     def dtypes(self, *, device: DeviceLike | None = None, kind: Any = None) -> dict[str, DType]:
         _check(device)

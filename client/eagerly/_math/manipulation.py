@@ -9,6 +9,7 @@ from eagerly._math.arguments import (
     Axes,
     integer,
     integers,
+    operand,
     public,
     rank_of,
     run,
@@ -16,9 +17,11 @@ from eagerly._math.arguments import (
     tensor,
     tensors,
 )
-from eagerly._tensor import Tensor, raw_ops, unchanged
+from eagerly._operands import static_ints, value_of
+from eagerly._tensor import Tensor, View, raw_ops
 from eagerly_core import dtypes, specs
 from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.ops import shapes
 from eagerly_core.ops.gradient_tools import is_known, reshape_like, shape_of, with_shape
 from eagerly_core.ops.shape_rules import normalize_axes
 
@@ -29,36 +32,42 @@ def flattened(x: Tensor) -> Tensor:
 
 @public
 def reshape(x: ArrayLike, /, shape: Any, *, copy: bool | None = None) -> Tensor:
-    """Values never change, so whether the result is a copy cannot be told, and `copy` has no effect."""
-    return run("Reshape", tensor(x), shape_input(shape))
+    """A view where NumPy gives one, unless `copy` is true."""
+    sizes = shape_input(shape)
+    inputs = (static_ints(sizes) if type(sizes) is tuple else sizes._value,)
+    result = (Tensor(value_of(x)) if copy else operand(x))._reshaped(shapes.reshape, inputs)
+    if copy is False and isinstance(x, View) and not isinstance(result, View):
+        raise InvalidArgumentError("copy is False, but these elements are not laid out so that a view has this shape")
+    return result
 
 
 @public
 def permute_dims(x: ArrayLike, /, axes: Sequence[int]) -> Tensor:
-    return run("Transpose", tensor(x), integers(axes, "an axis"))
+    return operand(x)._transposed(integers(axes, "an axis"))
 
 
 @public
 def moveaxis(x: ArrayLike, source: Axes, destination: Axes, /) -> Tensor:
-    x = tensor(x)
+    x = operand(x)
     moved, places = (normalize_axes(integers(axes, "an axis"), rank_of(x)) for axes in (source, destination))
     if len(moved) != len(places):
         raise InvalidArgumentError(f"{len(moved)} axes cannot move to {len(places)} places")
     order = [axis for axis in range(x.ndim) if axis not in moved]
     for place, axis in sorted(zip(places, moved, strict=True)):
         order.insert(place, axis)
-    return run("Transpose", x, tuple(order))
+    moved_x: Tensor = x._transposed(tuple(order))
+    return moved_x
 
 
 @public
 def expand_dims(x: ArrayLike, /, axis: Axes = 0) -> Tensor:
-    return run("ExpandDims", tensor(x), integers(axis, "an axis"))
+    return operand(x)._reshaped(shapes.expand_dims, (static_ints(integers(axis, "an axis")),))
 
 
 @public
 def squeeze(x: ArrayLike, /, axis: Axes) -> Tensor:
     axes = integers(axis, "an axis")
-    return run("Squeeze", tensor(x), squeeze_dims=axes) if axes else unchanged(tensor(x))
+    return operand(x)._reshaped(shapes.squeeze, (), (("squeeze_dims", axes),)) if axes else operand(x)[...]
 
 
 @public
@@ -66,8 +75,8 @@ def broadcast_to(x: ArrayLike, /, shape: Any) -> Tensor:
     return run("BroadcastTo", tensor(x), shape_input(shape))
 
 
-def _broadcast_all(shapes: list[specs.Shape]) -> specs.Shape:
-    return functools.reduce(specs.broadcast_shapes, shapes) if shapes else ()
+def _broadcast_all(given: list[specs.Shape]) -> specs.Shape:
+    return functools.reduce(specs.broadcast_shapes, given) if given else ()
 
 
 @public
@@ -99,15 +108,19 @@ def stack(arrays: Sequence[ArrayLike], /, *, axis: int = 0) -> Tensor:
 
 @public
 def unstack(x: ArrayLike, /, *, axis: int = 0) -> tuple[Tensor, ...]:
-    x = tensor(x)
-    count = x.shape[specs.normalize_axis(axis, rank_of(x))]
-    return tuple(raw_ops.Unpack(x, num=int(shape_of(raw_ops, x)[axis]) if count is None else count, axis=axis))
+    whole, x = operand(x), tensor(x)
+    axis = specs.normalize_axis(axis, rank_of(x))
+    count = int(shape_of(raw_ops, x)[axis]) if x.shape[axis] is None else x.shape[axis]
+    parts = enumerate(raw_ops.Unpack(x, num=count, axis=axis))
+    return tuple(whole._indexed(part._value, (*[slice(None)] * axis, at)) for at, part in parts)
 
 
 @public
 def flip(x: ArrayLike, /, *, axis: Axes | None = None) -> Tensor:
-    x = tensor(x)
-    return run("ReverseV2", x, integers(range(rank_of(x)) if axis is None else axis, "an axis"))
+    whole, rank = operand(x), rank_of(operand(x))
+    axes = normalize_axes(integers(range(rank) if axis is None else axis, "an axis"), rank)
+    key = tuple(slice(None, None, -1 if each in axes else None) for each in range(rank))
+    return whole._indexed(run("ReverseV2", tensor(whole), axes)._value, key)
 
 
 @public

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from eagerly._math.arguments import ArrayLike, cast, integer, integers, public, rank_of, run, tensor, tensors
+from eagerly._math.arguments import ArrayLike, cast, integer, integers, operand, public, rank_of, run, tensors
 from eagerly._math.manipulation import moveaxis
 from eagerly._tensor import Tensor, matrix_multiply, raw_ops
 from eagerly_core.errors import InvalidArgumentError
@@ -19,7 +19,7 @@ def matmul(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
 
 @public
 def matrix_transpose(x: ArrayLike, /) -> Tensor:
-    return tensor(x).mT
+    return operand(x).mT
 
 
 @public

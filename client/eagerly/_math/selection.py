@@ -75,12 +75,12 @@ def argsort(x: ArrayLike, /, *, axis: int = -1, descending: bool = False, stable
 def searchsorted(
     x1: ArrayLike, x2: ArrayLike, /, *, side: Literal["left", "right"] = "left", sorter: ArrayLike | None = None
 ) -> Tensor:
-    return run("SearchSorted", *tensors((x1 if sorter is None else take(x1, sorter), x2)), side=side)
+    return run("SearchSorted", *tensors((x1 if sorter is None else take(x1, sorter), x2), exact=True), side=side)
 
 
 @public
 def isin(x1: ArrayLike, x2: ArrayLike, /, *, invert: bool = False) -> Tensor:
-    return run("IsIn", *tensors((x1, x2)), invert=invert)
+    return run("IsIn", *tensors((x1, x2), exact=True), invert=invert)
 
 
 class _UniqueAll(NamedTuple):

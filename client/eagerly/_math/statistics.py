@@ -20,6 +20,7 @@ from eagerly._math.arguments import (
     tensor,
 )
 from eagerly._math.manipulation import concat, flattened
+from eagerly._operands import as_float
 from eagerly._tensor import Tensor, raw_ops, unchanged
 from eagerly_core import dtypes
 from eagerly_core.errors import InvalidArgumentError
@@ -45,8 +46,7 @@ def _accumulator(x: ArrayLike, dtype: Any) -> Tensor:
 
 
 def _averaged(x: Tensor, statistic: Callable[[Tensor], Tensor]) -> Tensor:
-    """Integers and bools are averaged in float64, and give the default float dtype."""
-    return cast(statistic(cast(x, dtypes.float64)), dtypes.float32) if x.dtype in _SUMMED_AS else statistic(x)
+    return statistic(Tensor(as_float(x._value)) if x.dtype in _SUMMED_AS else x)
 
 
 @public

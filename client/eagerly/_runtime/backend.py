@@ -26,15 +26,17 @@ class Value:
 
     `copies` caches the value on other backends. A remote value stores its release in the `__del__`
     slot as a C callable, so dropping it runs no Python code: it cannot deadlock or swallow Ctrl-C.
+    A `weak` value is a float64 that takes the dtype of any float beside it: see `weak.py`.
     """
 
-    __slots__ = ("__del__", "backend", "copies", "data", "spec")
+    __slots__ = ("__del__", "backend", "copies", "data", "spec", "weak")
 
     def __init__(self, spec: Spec, backend: "Backend", data: Any) -> None:
         self.spec = spec
         self.backend = backend
         self.data = data
         self.copies: dict[Backend, tuple[int, Value]] | None = None
+        self.weak = False
 
 
 class Device:
@@ -73,6 +75,8 @@ class Backend(abc.ABC):
     strict = False
     # It can run a part of an op or a function that spans tasks. If not, the client does that work in steps.
     takes_parts = True
+    # Its values stand for results that a trace will compute later.
+    symbolic = False
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -126,6 +130,14 @@ class Backend(abc.ABC):
     def choose(self, rivals: Sequence[Value]) -> "Backend":
         """Where an op runs whose strongest inputs are on several backends, of which this is the first."""
         return max(rivals, key=_weight).backend
+
+    def is_uniform(self, value: Value) -> bool:
+        """Whether the members of a device that has several are known to hold equal values."""
+        return True
+
+    def holders(self, value: Value) -> int:
+        """How many members hold this one value, because a collective that a tape may have seen gave it to them all."""
+        return 1
 
     def peek(self, value: Value) -> Array | None:
         """The content, if that takes no waiting."""

@@ -1,13 +1,12 @@
 """Finding devices by name, and the scopes that steer placement."""
 
 import contextlib
-import warnings
 from collections.abc import Iterator
 from typing import Literal, Protocol, TypeAlias, runtime_checkable
 
 from eagerly._runtime.backend import Device
 from eagerly._runtime.local import local_device
-from eagerly._runtime.scope import SCOPE, changing, current_context
+from eagerly._runtime.scope import SCOPE, current_context, users_block
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.names import DeviceName, parse_device
 
@@ -76,8 +75,8 @@ def device(name: DeviceLike | None) -> Iterator[None]:
     A partial name is completed from the enclosing scope. If it still allows several devices, an op
     stays with its inputs when they are on one of them. None lifts the enclosing scope.
 
-    The result serves one `with` block, or decorates a plain function. In a generator, yield outside the block:
-    Python gives a generator no scope of its own, so it would change that of whoever reads from it.
+    The result serves one `with` block, or decorates a plain function. A generator's block holds only while the
+    generator runs, and not for whoever reads from it, unless it is a context manager or a test fixture.
     """
     if name is None:
         parsed, allowed = _ANYWHERE, tuple[Device, ...]()
@@ -87,13 +86,13 @@ def device(name: DeviceLike | None) -> Iterator[None]:
     else:
         allowed = (as_device(name),)
         parsed = allowed[0]._name if allowed[0]._name.type == "CPU" else _ANYWHERE
-    yield from changing(devices=allowed, device_name=parsed)
+    yield from users_block(devices=allowed, device_name=parsed)
 
 
 def transfer_guard(level: Literal["allow", "log", "disallow"]) -> contextlib.AbstractContextManager[None]:
     """Says what happens when an op needs a tensor that is on another device. `to_device` always works.
 
-    A traced function follows the guard around its call, and warns of one inside it.
+    A traced function follows the guards inside it and, for its other ops, the guard around its call.
     """
     if level not in ("allow", "log", "disallow"):
         raise InvalidArgumentError(f"a transfer guard is 'allow', 'log' or 'disallow', not {level!r}")
@@ -102,8 +101,4 @@ def transfer_guard(level: Literal["allow", "log", "disallow"]) -> contextlib.Abs
 
 @contextlib.contextmanager
 def _guarded(level: str) -> Iterator[None]:
-    if SCOPE.get().tracer is not None:
-        warnings.warn(
-            "a transfer guard inside traced code has no effect; put it around the call", RuntimeWarning, stacklevel=3
-        )
-    yield from changing(guard=level)
+    yield from users_block(guard=level)

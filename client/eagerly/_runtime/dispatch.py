@@ -1,23 +1,41 @@
 """The one function through which every op passes, whether it is run, recorded or traced."""
 
+import threading
 from collections.abc import Sequence
+from functools import partial
 
 from eagerly._runtime.backend import Backend, Device, Value
 from eagerly._runtime.devices import home_device
 from eagerly._runtime.placement import strongest, transfer
 from eagerly._runtime.scope import SCOPE, Scope
 from eagerly._runtime.split import execute_split
+from eagerly._runtime.weak import execute_weak
 from eagerly_core.dtypes import resource
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.ops.attrs import Attrs
 from eagerly_core.ops.identity import identity
 from eagerly_core.ops.registry import Op
 
-_get_scope = SCOPE.get
+
+class _Writes(threading.local):
+    """How many calls that may change a variable this thread has made."""
+
+    count = 0
 
 
-def execute(op: Op, inputs: Sequence[Value], attrs: Attrs = (), device: Device | None = None) -> Sequence[Value]:
-    scope = _get_scope()
+writes = _Writes()
+
+
+def execute(
+    op: Op, inputs: Sequence[Value], attrs: Attrs = (), device: Device | None = None, settled: bool = False
+) -> Sequence[Value]:
+    """`settled` says that weak inputs have already been given their dtypes."""
+    for value in inputs:
+        if value.weak and not settled:
+            return execute_weak(partial(execute, settled=True), op, inputs, attrs, device)
+    if op.writes:
+        writes.count += 1
+    scope = SCOPE.get()
     if scope.tracer is not None:
         outputs = scope.tracer.execute(op, inputs, attrs, device)
     elif op.split is None:
@@ -53,13 +71,14 @@ def place(inputs: Sequence[Value], device: Device | None, scope: Scope) -> Backe
 
 def move(value: Value, device: Device) -> Value:
     """An explicit copy. To tapes and tracers it is an Identity on `device`."""
-    scope = _get_scope()
+    scope = SCOPE.get()
     if scope.tracer is not None:
         return execute(identity, (value,), (), device)[0]
     backend = device._backend
     if value.backend is backend:
         return value
     moved = transfer(value, backend)
+    moved.weak = value.weak
     for recorder in scope.recorders:
         recorder.record(identity, (value,), (), (moved,))
     return moved

@@ -32,15 +32,24 @@ def literal(value: Any, dtype: DType | None = None, static: bool = False) -> Val
         return _constant(value, kind, dtype, static)
     if static and (kind is tuple or kind is list) and all(type(item) is int for item in value):
         return _constant(tuple(value), tuple, dtypes.int64 if dtype is None else dtype, static)
+    if dtype in dtypes.INEXACT and (kind is np.float64 or (kind is np.complex128 and dtype in dtypes.COMPLEX)):
+        return literal(value.item(), dtype, static)
     array = dtypes.to_array(value).copy() if isinstance(value, np.ndarray | np.generic) else _python_array(value, dtype)
-    return Value(spec_of(array, static), LITERALS, array)
+    made = Value(spec_of(array, static), LITERALS, array)
+    # NumPy's float64 scalars are Python floats too, and are what `np.sqrt(64)` gives.
+    made.weak = array.dtype in dtypes.DOUBLE and (
+        isinstance(value, float | complex) or (dtype is None and not dtypes.carries_dtype(value))
+    )
+    return made
 
 
 @functools.lru_cache(maxsize=1024)
 def _constant(value: Any, kind: type, dtype: DType | None, static: bool) -> Value:
     array = _python_array(float(value) if kind is float else value, dtype)
     array.flags.writeable = False
-    return Constant(spec_of(array, static), LITERALS, array)
+    constant = Constant(spec_of(array, static), LITERALS, array)
+    constant.weak = dtype is None and array.dtype in dtypes.DOUBLE
+    return constant
 
 
 def _python_array(value: Any, dtype: DType | None) -> dtypes.Array:

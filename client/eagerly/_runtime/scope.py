@@ -1,12 +1,14 @@
 """What surrounds an op in one thread or asyncio task, and the contexts that are open."""
 
 import contextlib
+import sys
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
 from eagerly._runtime.backend import Device, Value
+from eagerly._runtime.generators import GeneratorBlock, blocks_that_hold, generator_block, open_blocks
 from eagerly_core.names import DeviceName
 from eagerly_core.ops.attrs import Attrs
 from eagerly_core.ops.registry import Op
@@ -17,11 +19,22 @@ class Recorder(Protocol):
 
     def record(self, op: Op, inputs: Sequence[Value], attrs: Attrs, outputs: Sequence[Value]) -> None: ...
 
+    def watches(self, value: Value) -> bool:
+        """Whether a gradient may be asked for through this value."""
+        return False
+
+    def is_source(self, value: Value) -> bool:
+        """Whether the user asked for this very value to be watched."""
+        return False
+
 
 class Tracer(Protocol):
     """Takes ops in place of a device. `device` is the call's own; the scope's is for the tracer to read."""
 
     def execute(self, op: Op, inputs: Sequence[Value], attrs: Attrs, device: Device | None) -> Sequence[Value]: ...
+
+    def will_write(self, storage: Any, value: Value) -> None:
+        """Hears that a tensor which holds `value` is about to be written to."""
 
 
 class DeviceSet(Protocol):
@@ -44,9 +57,40 @@ class Scope(NamedTuple):
     tracer: Tracer | None = None
     guard: str = "allow"
     context: DeviceSet | None = None
+    # The generators' blocks that are part of this scope, each with the fields as they were before it.
+    applied: tuple[tuple[GeneratorBlock, dict[str, Any]], ...] = ()
 
 
-SCOPE: ContextVar[Scope] = ContextVar("eagerly_scope", default=Scope())  # noqa: B039
+class _Scopes:
+    """The current scope. Python gives a generator no context of its own, so its blocks are kept apart here."""
+
+    def __init__(self) -> None:
+        variable = ContextVar("eagerly_scope", default=Scope())  # noqa: B039
+        self._stored = variable.get
+        # Every op calls `get`, so it stays the variable's own method until some generator enters a block.
+        self.get: Callable[[], Scope] = variable.get
+        self.set, self.reset = variable.set, variable.reset
+
+    def enter(self, block: GeneratorBlock) -> None:
+        self.get = self._with_generators
+        block.open()
+        self.set(self.get())
+
+    def _with_generators(self) -> Scope:
+        """The stored scope, with the blocks that hold now in place of those that held when it was stored."""
+        scope = self._stored()
+        if not open_blocks and not scope.applied:
+            return scope
+        holding = blocks_that_hold([block for block, _ in scope.applied])
+        while [block for block, _ in scope.applied] != holding[: len(scope.applied)]:
+            scope = scope._replace(applied=scope.applied[:-1], **scope.applied[-1][1])
+        for block in holding[len(scope.applied) :]:
+            before = {field: getattr(scope, field) for field in block.changes}
+            scope = scope._replace(applied=(*scope.applied, (block, before)), **block.changes)
+        return scope
+
+
+SCOPE = _Scopes()
 
 
 class OpenContexts:
@@ -91,6 +135,20 @@ def changing(**changes: Any) -> Iterator[None]:
 
 
 scoped = contextlib.contextmanager(changing)
+
+
+def users_block(**changes: Any) -> Iterator[None]:
+    """`changing`, for a context manager that users enter. They may yield inside its block."""
+    block = generator_block(sys._getframe(1), changes)
+    if block is None:
+        yield from changing(**changes)
+        return
+    SCOPE.enter(block)
+    try:
+        yield
+    finally:
+        block.close()
+        SCOPE.set(SCOPE.get())
 
 
 def current_context() -> DeviceSet | None:

@@ -4,18 +4,21 @@ A gradient continues the forward trace, so that custom gradients and their closu
 It computes again the forward values that it needs, except those of stateful ops, which the forward call saves.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from eagerly._composite.origins import COMBINED, PACKED
 from eagerly._runtime import dispatch
 from eagerly._runtime.backend import Value
 from eagerly._runtime.scope import SCOPE
 from eagerly._tensor import Tensor
 from eagerly._tracing import composite
 from eagerly._tracing.launch import Launcher
+from eagerly._tracing.observer import observing
 from eagerly._tracing.sites import CallersDevices, Placement
-from eagerly._tracing.trace import Segment, Trace, running_trace
+from eagerly._tracing.trace import Segment, Trace, current_trace, running_trace
 from eagerly._training.recording import Recording
 from eagerly_core.graph.ir import Function
 from eagerly_core.graph.pruning import prune
@@ -29,7 +32,9 @@ _ANY_INPUTS = Signature("inputs: T ->", "T: list(type)")
 Pullback = Callable[[dict[int, Value], list[int]], Mapping[int, Value]]
 
 
-def record(name: str, inputs: Sequence[Value], outputs: Sequence[Value], pullback: Pullback) -> None:
+def record(
+    name: str, inputs: Sequence[Value], outputs: Sequence[Value], pullback: Pullback, body: "Body | None" = None
+) -> None:
     """Shows tapes one op from `inputs` to `outputs`."""
 
     def rule(f: Any, node: Any, *dys: Tensor | None) -> list[Tensor | None]:
@@ -39,6 +44,8 @@ def record(name: str, inputs: Sequence[Value], outputs: Sequence[Value], pullbac
 
     op = Op(name, _ANY_INPUTS, tuple, None)
     op.gradient(rule)
+    if body is not None and body.joins_clients:
+        op.joins_clients, op.body = True, (body.inputs, body.segment.log, body.made)
     for recorder in SCOPE.get().recorders:
         recorder.record(op, inputs, (), outputs)
 
@@ -73,9 +80,11 @@ class Body:
         # A result that is an input, or is given twice, is the same value to the caller, as it is eagerly.
         slots = {value: slot for slot, value in enumerate(self.inputs)}
         self._slots = [slots.setdefault(value, len(slots)) for value in results]
-        self._made = list(slots)[len(self.inputs) :]
-        self._has_custom = any(map(composite.is_custom, [*parameters, *self._made]))
-        self._origins = {value: composite.origin_of([value]) for value in self._made}
+        self.made = list(slots)[len(self.inputs) :]
+        self._has_custom = any(map(composite.is_custom, [*parameters, *self.made]))
+        self._origins = {value: composite.origin_of([value]) for value in self.made}
+        self.joins_clients = any(entry[0].joins_clients for entry in segment.log)
+        self._weak = [position for position, value in enumerate(self.made) if value.weak]
         self._backward: dict[Any, tuple[Body, list[Value]]] = {}
 
     def function(self, outputs: Sequence[Value]) -> Function:
@@ -88,19 +97,21 @@ class Body:
         flat = [*(composite.parts(arguments) if self._has_custom else arguments), *inherited, *self.flat_captures]
         launch = placement and placement.launchers.get((self, recorded))
         outputs = (launch or self._prepare(placement, recorded))(flat)
-        if self._has_custom and self._made:
-            remaining, given = iter(outputs), composite.origin_of(arguments)
-            whole = [composite.rebuilt(like, remaining, origin | given) for like, origin in self._origins.items()]
+        if self._has_custom and self.made:
+            remaining, kept = iter(outputs), -1 if recorded else ~COMBINED
+            whole = [composite.rebuilt(like, remaining, origin & kept) for like, origin in self._origins.items()]
             outputs = [*whole, *remaining]
+        for position in self._weak:
+            outputs[position].weak = True
         values = [*arguments, *self.captures, *outputs]
         if recorded:
-            made, saved = outputs[: len(self._made)], [*inherited, *outputs[len(self._made) :]]
+            made, saved = outputs[: len(self.made)], [*inherited, *outputs[len(self.made) :]]
             pullback = functools.partial(self._pull_back, arguments, saved, placement)
-            record(self.name, values[: len(self.inputs)], made, pullback)
+            record(self.name, values[: len(self.inputs)], made, pullback, self)
         return [values[slot] for slot in self._slots]
 
     def _prepare(self, placement: Placement | None, saving: bool) -> Callable[[list[Value]], Sequence[Value]]:
-        outputs = [*self._made, *(self.segment.effects if saving else ())]
+        outputs = [*self.made, *(self.segment.effects if saving else ())]
         with self.trace.sites.lock:
             function = self.function(outputs)
             if placement is not None:
@@ -119,7 +130,7 @@ class Body:
         wanted: list[int],
     ) -> dict[int, Value]:
         positions = {self.inputs[position]: position for position in wanted}
-        backward, sources = self.backward([self._made[position] for position in seeds], list(positions))
+        backward, sources = self.backward([self.made[position] for position in seeds], list(positions))
         gradients = backward.call([*arguments, *seeds.values()], saved, placement)
         return {positions[source]: gradient for source, gradient in zip(sources, gradients, strict=True)}
 
@@ -144,7 +155,8 @@ class Body:
 
         def seed_for(target: Value) -> Value:
             own = map(trace.own, composite.parts([target]))
-            return trace.parameter_like(target, [trace.parameter("gradient", x.spec, x.backend) for x in own])  # type: ignore[arg-type]
+            flat = [trace.parameter("gradient", x.spec, x.backend) for x in own]  # type: ignore[arg-type]
+            return trace.parameter_like(target, flat, PACKED)
 
         def differentiate() -> dict[Value, Value]:
             found = zip(sources, recording.gradients(targets, seeds, sources), strict=True)
@@ -152,7 +164,9 @@ class Body:
             return dict(zip(dense, trace.results(list(dense.values())), strict=True))
 
         seeds = list(map(seed_for, targets))
-        gradients, added = trace.run(differentiate, devices=CallersDevices())
+        # A custom gradient is the user's code too. While the forward code is being traced, that is already observed.
+        with contextlib.nullcontext() if current_trace() else observing(trace.guards):
+            gradients, added = trace.run(differentiate, devices=CallersDevices())
         repeatable = [node for node in forward.nodes if not node.stateful]
         segment = Segment(repeatable + added.nodes, forward.log + added.log, added.effects)
         parameters, inherited = [*self.parameters, *seeds], [*self.inherited, *forward.effects]

@@ -24,6 +24,7 @@ from eagerly._tracing.control_flow import (
 from eagerly._tracing.signature import as_value
 from eagerly._tracing.trace import Trace, current_trace
 from eagerly._training import nests
+from eagerly_core.dtypes import DType
 from eagerly_core.errors import InvalidArgumentError
 
 
@@ -59,8 +60,10 @@ def cond(pred: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> 
     like = [Value(either(a.spec, b.spec), a.backend, None) for a, b in zip(*outputs, strict=True)]
     site = control_site(trace, [predicate, *passed], [*outputs[0], *outputs[1]], first_site)
     flat = iter(trace.call("If", [predicate, *passed], functions, like, site))
-    pairs = zip(*[body.results for body in bodies.values()], strict=True)
+    pairs = list(zip(*[body.results for body in bodies.values()], strict=True))
     results = [composite.rebuilt(pair[0], flat, composite.origin_of(pair)) for pair in pairs]
+    for result, (first, second) in zip(results, pairs, strict=True):
+        result.weak = first.weak or second.weak
     histories = dict(zip(saved, flat, strict=True))
 
     def pull_back(seeds: dict[int, Value], wanted: list[int]) -> dict[int, Value]:
@@ -90,17 +93,24 @@ def _branches(outer: Trace, codes: dict[str, Callable[[], Any]]) -> tuple[Any, d
     (nest, _), (other, _) = runs
     others = matching_leaves(other, nest, "the branches of eg.cond must return the same nesting")
     pairs = zip(nests.flatten(nest), others, strict=True)
-    results = []
-    for pair in (pair for pair in pairs if pair[0] is not None):
-        dtype = next((leaf.dtype for leaf in pair if isinstance(leaf, Operand)), None)
-        first, second = (as_value(leaf, dtype) for leaf in pair)
-        check_dtypes(first, second, "the results of the branches of eg.cond")
-        results.append((first, second))
+    leaves = [pair for pair in pairs if pair[0] is not None]
+    wanted = list(map(_result_dtype, leaves))
     bodies = {}
     for at, ((attr, trace), (_, segment)) in enumerate(zip(traces.items(), runs, strict=True)):
-        values, constants = trace.run(functools.partial(trace.results, [pair[at] for pair in results]))
+        values, constants = trace.run(functools.partial(_results, trace, [pair[at] for pair in leaves], wanted))
         bodies[attr] = Body(trace, trace.name, segment._replace(nodes=segment.nodes + constants.nodes), (), values)
+    for first, second in zip(*(body.results for body in bodies.values()), strict=True):
+        check_dtypes(first, second, "the results of the branches of eg.cond")
     return nest, bodies
+
+
+def _result_dtype(pair: tuple[Any, Any]) -> DType | None:
+    values = sorted((leaf._value for leaf in pair if isinstance(leaf, Operand)), key=lambda value: value.weak)
+    return values[0].spec.dtype if values else None
+
+
+def _results(trace: Trace, leaves: list[Any], wanted: list[DType | None]) -> list[Value]:
+    return trace.results(list(map(as_value, leaves, wanted)))
 
 
 def _run_and_read(code: Callable[[], Any]) -> Any:

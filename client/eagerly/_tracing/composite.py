@@ -15,6 +15,12 @@ def is_custom(value: Value) -> bool:
     return value.backend.pull == CUSTOM_PULL
 
 
+def is_symbolic(value: Value) -> bool:
+    if not is_custom(value):
+        return value.backend.symbolic
+    return any(map(is_symbolic, value.backend.components(value) or ()))  # type: ignore[attr-defined]
+
+
 def parts(values: Iterable[Value]) -> list[Value]:
     return [part for value in values for part in (parts(_components(value)) if is_custom(value) else (value,))]
 

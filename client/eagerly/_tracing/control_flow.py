@@ -26,7 +26,7 @@ from eagerly_core.specs import Spec, common_shape, compatible
 
 
 def run_once(name: str, code: Callable[[], Any]) -> Any:
-    return Concrete(name, lambda _: code(), (), ())((), SCOPE.get())
+    return Concrete(name, lambda _: (code(), {}), (), ())((), SCOPE.get())
 
 
 def check_callable(**given: Any) -> None:

@@ -1,6 +1,8 @@
 """`eg.function`: Python code that is traced once for each signature, and then runs as one op on each task."""
 
 import collections
+import contextlib
+import copy
 import functools
 import inspect
 import threading
@@ -8,17 +10,22 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
+import numpy as np
+
+from eagerly._runtime import dispatch
 from eagerly._runtime.backend import CUSTOM_PULL, Value
 from eagerly._runtime.local import LITERALS
 from eagerly._runtime.scope import SCOPE, Scope, current_context
-from eagerly._tensor import Operand, Tensor
+from eagerly._tensor import Operand, Tensor, View
 from eagerly._tracing import composite, signature
 from eagerly._tracing.body import Body
+from eagerly._tracing.observer import observing
 from eagerly._tracing.signature import TensorSpec
 from eagerly._tracing.sites import CALLER, CallersDevices, Placement, Site, Sites, leaked
 from eagerly._tracing.trace import Trace
 from eagerly._training import nests
 from eagerly._training.variable import Variable
+from eagerly._views import Family
 from eagerly_core.dtypes import resource
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.specs import Spec
@@ -27,6 +34,7 @@ if TYPE_CHECKING:
     from eagerly._tracing.stored import Function
 
 _MOST_TRACES = 256
+_MOST_VARIANTS = 8
 _MOST_PLACEMENTS = 256
 # Retracing is repeated when this many traces fall within twice as many calls.
 _RETRACES = 5
@@ -34,26 +42,46 @@ _TENSOR = object()
 
 
 class Concrete:
-    """One trace of a function. `code` takes a symbolic value for each of `values`, which have these flat specs."""
+    """One trace of a function.
+
+    `code` takes a symbolic value for each of `values`, which have these flat specs. It gives its result, and the new
+    value of each argument that it wrote to, by position.
+    """
 
     def __init__(
-        self, name: str, code: Callable[[list[Value]], Any], values: Sequence[Value], specs: Sequence[Spec]
+        self,
+        name: str,
+        code: Callable[[list[Value]], tuple[Any, dict[int, Value]]],
+        values: Sequence[Value],
+        specs: Sequence[Spec],
+        guarded: bool = False,
     ) -> None:
         scope = SCOPE.get()
         # A custom device stays in scope while the code is traced, and is gone from the graph.
         self._in_custom_scope = custom_scope(scope) is not None
         self._sites = Sites(self._placing(scope), composite.parts(values))
         trace = Trace(name, self._sites)
+        self.guards = trace.guards
         flat = iter([trace.parameter("input", *pair) for pair in zip(specs, self._sites.arguments, strict=True)])
         parameters = [trace.parameter_like(value, flat) for value in values]
 
         def run() -> list[Value]:
-            returned = code(parameters)
+            returned, written = code(parameters)
             self._results = nests.map_leaves(lambda leaf: _TENSOR if isinstance(leaf, Operand) else leaf, returned)
-            return trace.results([leaf._value for leaf in nests.flatten(returned) if isinstance(leaf, Operand)])
+            results = [leaf._value for leaf in nests.flatten(returned) if isinstance(leaf, Operand)]
+            # What the code wrote comes after its results. Each call stores that in the arguments and captured tensors.
+            self._written_arguments = list(written)
+            self._written_captures = [storage for storage, _ in trace.written.values()]
+            return trace.results([*results, *written.values(), *(each._value for each in self._written_captures)])
 
         devices = scope.devices if self._in_custom_scope else CallersDevices(scope.devices)
-        results, segment = trace.run(run, devices=devices, device_name=CALLER)
+        with observing(self.guards) if guarded else contextlib.nullcontext():
+            try:
+                results, segment = trace.run(run, devices=devices, device_name=CALLER)
+            finally:
+                for storage, value in trace.written.values():
+                    storage._assign(value)
+        self.writes = len(self._written_arguments) + len(self._written_captures)
         self.body = Body(trace, name, segment, parameters, results)
         self._has_custom = any(map(composite.is_custom, values))
         self._placements: dict[Any, Placement] = {}
@@ -72,12 +100,41 @@ class Concrete:
             _keep(self._placements, key, placement, _MOST_PLACEMENTS)
         return placement
 
-    def __call__(self, values: Sequence[Value], scope: Scope) -> Any:
+    def writes_to_shared(self, arguments: Sequence[Any]) -> bool:
+        """Whether a tensor that it writes to also comes in by another way. The graph takes those for two tensors."""
+        passed = list(map(_storage_of, arguments))
+        captured = {tensor._storage for tensor in self.guards.tensors}
+        if any(passed.count(passed[at]) > 1 or passed[at] in captured for at in self._written_arguments):
+            return True
+        return not {*map(_storage_of, self._written_captures)}.isdisjoint(passed)
+
+    def __call__(self, values: Sequence[Value], scope: Scope, arguments: Sequence[Any] = ()) -> Any:
+        """`arguments` are the caller's objects behind `values`. They are needed only if the code writes."""
+        dispatch.writes.count += 1
         results = self.body.call(values, (), self.placement(values, scope))
+        if self.writes:
+            targets = [*(arguments[at] for at in self._written_arguments), *self._written_captures]
+            for target, value in zip(targets, results[-self.writes :], strict=True):
+                _store(target, value)
         if self._results is _TENSOR:
             return Tensor(results[0])
         tensors = map(Tensor, results)
         return nests.map_leaves(lambda leaf: next(tensors) if leaf is _TENSOR else leaf, self._results)
+
+
+def _storage_of(target: Any) -> object:
+    if isinstance(target, np.ndarray):
+        return id(target if target.base is None else target.base)
+    return target._storage if isinstance(target, Tensor) else target if isinstance(target, Family) else id(target)
+
+
+def _store(target: Any, value: Value) -> None:
+    if isinstance(target, View | Variable):
+        target[...] = Tensor(value)
+    elif isinstance(target, Tensor | Family):
+        target._assign(value)
+    elif isinstance(target, np.ndarray):
+        target[...] = Tensor(value).numpy()
 
 
 def custom_scope(scope: Scope) -> Any:
@@ -85,7 +142,7 @@ def custom_scope(scope: Scope) -> Any:
 
 
 def _keep(cache: dict[Any, Any], key: Any, value: Any, most: int) -> None:
-    if len(cache) >= most:
+    if len(cache) >= most and key not in cache:
         cache.pop(next(iter(cache)), None)
     cache[key] = value
 
@@ -113,8 +170,9 @@ class TracedFunction:
         functools.update_wrapper(self, code, updated=())
         self._code, self._input_signature = code, input_signature
         self._name: str = getattr(code, "__name__", type(code).__name__)
-        # None stands for a signature that cannot be traced, because a custom device's tensors are opaque.
-        self._traces: dict[Any, Concrete | None] = {}
+        # A signature's traces, newest first, which differ in what their guards expect. None stands for a signature
+        # that cannot be traced, because a custom device's tensors are opaque.
+        self._traces: dict[Any, list[Concrete] | None] = {}
         self._lock = threading.RLock()
         self._calls = 0
         self._traced_at: collections.deque[int] = collections.deque(maxlen=_RETRACES)
@@ -138,34 +196,39 @@ class TracedFunction:
         return bound[self]
 
     def __deepcopy__(self, memo: Any) -> "TracedFunction":
-        return self
+        """A copy of a model gets a function that is bound to the copy, and has no traces yet."""
+        if inspect.isfunction(self._code):
+            return self
+        # The code may lead back to this function, so the copy must exist before its code does.
+        other = memo[id(self)] = TracedFunction(self._code, self._input_signature)
+        other.__wrapped__ = other._code = copy.deepcopy(self._code, memo)  # type: ignore[attr-defined]
+        return other
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         scope = SCOPE.get()
-        if kwargs or self._input_signature is not None:
-            args, kwargs = self._bind(args, kwargs)
+        if kwargs:
+            args, kwargs = self._by_position(args, kwargs)
+        given = args
+        if self._input_signature is not None:
+            args = self._as_declared(args)
         if scope.tracer is None:
             self._calls += 1
-            concrete, values = self._concrete(args, kwargs, scope)
+            concrete, values, pass_variables = self._concrete(args, kwargs, scope)
             if concrete is not None:
-                return concrete(values, scope)
-        # Inside another function its ops join that graph. It gets handles of its own, as in any other call.
-        args, kwargs = nests.map_leaves(lambda x: Tensor(x._value) if type(x) is Tensor else x, (args, kwargs))
-        return self._run_code(args, kwargs)
+                if not concrete.writes:
+                    return concrete(values, scope)
+                arguments = self._parameters(given, kwargs, pass_variables)
+                if not concrete.writes_to_shared(arguments):
+                    return concrete(values, scope, arguments)
+        # Inside another function, its ops join that graph. Otherwise they run one by one.
+        return self._code(*args, **kwargs)
 
-    def _run_code(self, args: Any, kwargs: Any) -> Any:
-        """The tensors among the arguments are handles that the caller does not have."""
-        given = [(leaf, leaf._value) for leaf in nests.flatten((args, kwargs)) if type(leaf) is Tensor]
-        returned = self._code(*args, **kwargs)
-        written = {id(handle) for handle, value in given if handle._value is not value}
-        if written and written - set(map(id, nests.flatten(returned))):
-            warnings.warn(
-                f"{self._name} writes to a tensor argument and does not return it. In a traced function that leaves "
-                "the caller's tensor unchanged: return it, pass a variable, or write x = x + y in place of x += y",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-        return returned
+    def _parameters(self, args: Any, kwargs: Any, pass_variables: bool) -> list[Any]:
+        """The caller's objects that become the graph's parameters, in order."""
+        declared = self._input_signature or ()
+        rest = nests.flatten((args[len(declared) :], kwargs))
+        leading = nests.flatten(args[: len(declared)], declared)
+        return [*leading, *(leaf for leaf in rest if signature.is_parameter(leaf, pass_variables))]
 
     def graph(self, /, *args: Any, **kwargs: Any) -> "Function":
         """The graph for these arguments, which may be `TensorSpec`s. Nothing runs.
@@ -179,8 +242,8 @@ class TracedFunction:
 
         if not args and not kwargs and self._input_signature is not None:
             args = tuple(self._input_signature)
-        args, kwargs = self._bind(*nests.map_leaves(stand_in, (args, kwargs)))
-        concrete, values = self._concrete(args, kwargs, SCOPE.get())
+        args, kwargs = nests.map_leaves(stand_in, self._by_position(args, kwargs) if kwargs else (args, kwargs))
+        concrete, values, _ = self._concrete(self._as_declared(args), kwargs, SCOPE.get())
         if concrete is None:
             raise composite.OpaqueValue(f"{self._name} has no graph: a custom device cannot unpack its tensors")
         body, placement = concrete.body, concrete.placement(values, SCOPE.get())
@@ -191,25 +254,22 @@ class TracedFunction:
     def _python_signature(self) -> inspect.Signature:
         return inspect.signature(self._code)
 
-    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The arguments, by position where they can be, and as tensors where the input signature says so."""
-        if kwargs:
-            bound = self._python_signature.bind(*args, **kwargs)
-            args, kwargs = bound.args, bound.kwargs
-        declared = self._input_signature
-        if declared is None:
-            return args, kwargs
+    def _by_position(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        bound = self._python_signature.bind(*args, **kwargs)
+        return bound.args, bound.kwargs
+
+    def _as_declared(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The arguments, as tensors where the input signature says so."""
+        declared = self._input_signature or ()
         if len(args) < len(declared):
             raise InvalidArgumentError(f"{self._name} got {len(args)} arguments, but its signature has {len(declared)}")
         pairs = enumerate(zip(nests.flatten(declared), nests.flatten(args[: len(declared)], declared), strict=True))
-        tensors = [
-            Tensor(spec._accept(leaf, f"tensor {at} of the arguments of {self._name}")) for at, (spec, leaf) in pairs
-        ]
-        return (*nests.pack(declared, tensors), *args[len(declared) :]), kwargs
+        tensors = [spec._accept(leaf, f"tensor {at} of the arguments of {self._name}") for at, (spec, leaf) in pairs]
+        return (*nests.pack(declared, tensors), *args[len(declared) :])
 
     def _concrete(
         self, args: Any, kwargs: Any, scope: Scope, pass_variables: bool = True
-    ) -> tuple[Concrete | None, list[Value]]:
+    ) -> tuple[Concrete | None, list[Value], bool]:
         declared = len(self._input_signature or ())
         try:
             values = [leaf._value for leaf in nests.flatten(args[:declared])] if declared else []
@@ -220,13 +280,15 @@ class TracedFunction:
                 signature.describe(kwargs, values, pass_variables) if kwargs else None,
             )
         except composite.OpaqueValue:
-            return None, []
-        concrete = self._traces.get(key)
-        if concrete is None:
+            return None, [], pass_variables
+        traces = self._traces.get(key)
+        if traces and traces[0].guards.broken() is None:
+            concrete: Concrete | None = traces[0]
+        else:
             with self._lock:
-                if key not in self._traces:
-                    _keep(self._traces, key, self._trace(args, kwargs, values, pass_variables), _MOST_TRACES)
-                concrete = self._traces[key]
+                concrete = self._find_or_trace(
+                    key, functools.partial(self._trace, args, kwargs, values, pass_variables)
+                )
         handles = [value for value in values if value.spec.dtype is resource]
         if (
             handles
@@ -236,10 +298,28 @@ class TracedFunction:
         ):
             # A variable that comes in by two ways must be one variable in the graph, so this call captures them all.
             return self._concrete(args, kwargs, scope, pass_variables=False)
-        return concrete, values
+        return concrete, values, pass_variables
+
+    def _find_or_trace(self, key: Any, trace: Callable[[], Concrete | None]) -> Concrete | None:
+        traces = self._traces.get(key, [])
+        if traces is None:
+            return None
+        kept, changed = [], None
+        for concrete in traces:
+            guard = concrete.guards.broken()
+            if guard is None:
+                self._traces[key] = [concrete, *(other for other in traces if other is not concrete)]
+                return concrete
+            changed = changed or guard.name
+            # A trace keeps what it captured alive, so it stays only if it has a chance of being used again.
+            if guard.may_return:
+                kept.append(concrete)
+        self._warn_if_retracing(changed)
+        new = trace()
+        _keep(self._traces, key, new and [new, *kept][:_MOST_VARIANTS], _MOST_TRACES)
+        return new
 
     def _trace(self, args: Any, kwargs: Any, values: list[Value], pass_variables: bool) -> Concrete | None:
-        self._warn_if_retracing()
         declared = nests.flatten(self._input_signature or ())
         specs = [
             declared[at]._spec if at < len(declared) and part is value else part.spec
@@ -247,30 +327,38 @@ class TracedFunction:
             for part in composite.parts([value])
         ]
 
-        def code(parameters: list[Value]) -> Any:
-            remaining = iter(parameters)
+        def code(parameters: list[Value]) -> tuple[Any, dict[int, Value]]:
+            handles: list[Tensor | Variable] = []
 
             def symbolic(leaf: Any) -> Any:
                 if not signature.is_parameter(leaf, pass_variables):
                     return leaf
-                return Variable._of(next(remaining), leaf.name) if type(leaf) is Variable else Tensor(next(remaining))
+                value = parameters[len(handles)]
+                handles.append(Variable._of(value, leaf.name) if type(leaf) is Variable else Tensor(value))
+                return handles[-1]
 
-            return self._run_code(*nests.map_leaves(symbolic, (args, kwargs)))
+            positional, keywords = nests.map_leaves(symbolic, (args, kwargs))
+            returned = self._code(*positional, **keywords)
+            now = {at: handle._value for at, handle in enumerate(handles) if isinstance(handle, Tensor)}
+            return returned, {at: value for at, value in now.items() if value is not parameters[at]}
 
         try:
-            return Concrete(self._name, code, values, specs)
+            return Concrete(self._name, code, values, specs, guarded=True)
         except composite.OpaqueValue:
             return None
 
-    def _warn_if_retracing(self) -> None:
+    def _warn_if_retracing(self, changed: str | None) -> None:
         self._traced_at.append(self._calls)
-        if len(self._traced_at) == _RETRACES and self._calls - self._traced_at[0] < 2 * _RETRACES:
-            warnings.warn(
-                f"{self._name} is being retraced for most calls, which is slow: each new shape, dtype or Python "
-                "value among the arguments needs a trace. Pass numbers as tensors, or give an input_signature",
-                RuntimeWarning,
-                stacklevel=5,
-            )
+        if len(self._traced_at) < _RETRACES or self._calls - self._traced_at[0] >= 2 * _RETRACES:
+            return
+        if changed is None:
+            cause = "each new shape, dtype or Python value among the arguments needs a trace"
+            remedy = "Pass numbers as tensors, or give an input_signature"
+        else:
+            cause = f"it reads {changed}, which keeps changing"
+            remedy = "Pass that in as a tensor, or keep it in an eg.Variable"
+        message = f"{self._name} is being retraced for most calls, which is slow: {cause}. {remedy}"
+        warnings.warn(message, RuntimeWarning, stacklevel=5)
 
 
 @overload
@@ -281,13 +369,14 @@ def function(code: Callable[..., Any] | None = None, /, *, input_signature: Sequ
     """Turns Python code into a graph, which is sent to each worker once and then called with one message.
 
     The code runs only while it is traced: once for each combination of the arguments' dtypes, shapes and
-    Python values. `input_signature` fixes the leading arguments' dtypes and shapes, with None for any size.
+    Python values, and again when a global, closure variable, attribute or item that it read has changed.
+    `input_signature` fixes the leading arguments' dtypes and shapes, with None for any size.
 
     - A function keeps its newest 256 traces, and a method has its own for each instance. One trace serves every
       device. Its graphs on the workers are freed when it is dropped.
     - When one traced function calls another, the inner code runs again and becomes part of the outer graph.
-    - The code gets its own handles to the arguments. So `x[0] = 1` does not change the caller's tensor, and a tape
-      treats a tensor that is passed twice as two sources. A subclass of dict arrives as a plain one.
+    - A write to an argument or a captured tensor reaches the caller. Results are never views of the arguments.
+    - A tape treats a tensor that is passed twice as two sources. A subclass of dict arrives as a plain one.
     - A returned variable comes back as a tensor. A Python result keeps the value that it had while tracing.
     - If ops land on the client's own device, the call runs them before it returns. Inside a cond or loop, an input on
       the client does not place an op there.

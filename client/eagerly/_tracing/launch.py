@@ -99,19 +99,23 @@ class Launcher:
         # Only the client's own task has several devices. One of them runs the part, and they share all memory.
         self._several_cpus = len(devices) > len(by_task)
         literals = {node for node in function.parameters if placement.is_literal(node.site)}
-        self._copies = [(edge.spec, source, target) for edge, source, target in copies if edge.node not in literals]
+        # Each copy once, with the guard that the traced code set around an op that needs it.
+        guarded = [(*copy[:3], copy.user.guard) for copy in copies if copy.edge.node not in literals]
+        self._copies = list(dict.fromkeys(guarded))
+        self._has_guards = any(guard for *_, guard in self._copies)
 
     def __call__(self, values: Sequence[Value]) -> Sequence[Value]:
-        guard = SCOPE.get().guard
-        if guard == "allow":
+        callers = SCOPE.get().guard
+        if callers == "allow" and not self._has_guards:
             return self._launch(values)
-        for spec, source, target in self._copies:
-            if guard == "disallow":
+        for edge, source, target, own in self._copies:
+            if (own or callers) == "disallow":
                 raise InvalidArgumentError(
-                    f"the transfer guard disallows the copy of {spec} from {source} to {target} that this function "
-                    "needs; move it there with to_device()"
+                    f"the transfer guard disallows the copy of {edge.spec} from {source} to {target} that this "
+                    "function needs; move it there with to_device()"
                 )
-            logging.getLogger("eagerly").warning("copying %s from %s to %s", spec, source, target)
+            if (own or callers) == "log":
+                logging.getLogger("eagerly").warning("copying %s from %s to %s", edge.spec, source, target)
         with scoped(guard="allow"):
             return self._launch(values)
 

@@ -4,6 +4,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
+from eagerly._composite.origins import COPIED
 from eagerly._runtime import dispatch
 from eagerly._runtime.backend import Value
 from eagerly._runtime.literals import literal
@@ -31,6 +34,7 @@ from eagerly_core import dtypes
 from eagerly_core.errors import InvalidArgumentError, UnimplementedError
 from eagerly_core.ops.floats import WIDER
 from eagerly_core.ops.identity import identity
+from eagerly_core.ops.unary import cast
 from eagerly_core.specs import Spec
 
 
@@ -76,7 +80,7 @@ class _Loop:
         self._first_site = len(outer.sites.all)
         self._start_from(list(map(as_value, initial)))
         weak = {at: leaf for at, leaf in enumerate(initial) if type(leaf) in (int, float)}
-        specs = [value.spec for value in self._flat]
+        specs, self._origin = [value.spec for value in self._flat], COPIED
         # The body is traced again until it returns variables like those that it was given.
         while True:
             self._body = self._trace("body", step, specs)
@@ -88,9 +92,10 @@ class _Loop:
                 continue
             results = composite.parts(self._body.results)
             relaxed = [either(spec, value.spec) for spec, value in zip(specs, results, strict=True)]
-            if relaxed == specs:
+            origin = self._origin | (composite.origin_of(self._body.results) & ~composite.origin_of(self._initial))
+            if relaxed == specs and origin == self._origin:
                 break
-            specs = relaxed
+            specs, self._origin = relaxed, origin
         self._test = self._trace(
             "cond", lambda values: [as_predicate(test(values), "the result of a loop's cond")], specs
         )
@@ -102,7 +107,7 @@ class _Loop:
         trace = Trace(f"{self._outer.name}_while_{name}", self._outer.sites, self._outer)
         pairs = zip(specs, self._flat, strict=True)
         flat = iter([trace.parameter("variable", spec, trace.entry_site(value)) for spec, value in pairs])
-        parameters = [trace.parameter_like(value, flat) for value in self._initial]
+        parameters = [trace.parameter_like(value, flat, self._origin) for value in self._initial]
         results, segment = trace.run(lambda: trace.results(code(parameters)))
         return Body(trace, trace.name, segment, parameters, results)
 
@@ -132,6 +137,8 @@ class _Loop:
         flat = iter(outer.call("While", inputs, functions, [*like, *map(outer.own, passed)], site))
         origin = composite.origin_of([*self._initial, *body.results])
         outputs = [composite.rebuilt(value, flat, origin) for value in body.parameters]
+        for output, parameter in zip(outputs, body.parameters, strict=True):
+            output.weak = parameter.weak
         self._count, self._histories = next(flat), [next(flat) for _ in saved]
         # The outer trace logs the pullback, and a cycle between them would keep its captures alive.
         del self._outer
@@ -182,7 +189,9 @@ class _Loop:
 def _fitted(first: Value, result: Value, weak: dict[int, Any], at: int) -> Value:
     """A loop variable's first value, in the dtype and on the custom device that the body gives the variable."""
     if first.spec.dtype != result.spec.dtype and at in weak:
-        return literal(weak.pop(at), result.spec.dtype)
+        return literal(np.float64(weak.pop(at))) if result.weak else literal(weak.pop(at), result.spec.dtype)
+    if first.weak and not result.weak and result.spec.dtype in dtypes.INEXACT:
+        return dispatch.execute(cast, (first,), (("DstT", result.spec.dtype),))[0]
     check_dtypes(first, result, "a loop variable and what the body returns for it")
     if composite.is_custom(first) and first.backend is not result.backend:
         raise InvalidArgumentError(f"a loop variable starts on {first.backend.device}, so the body must leave it there")

@@ -6,16 +6,19 @@ from typing import Any
 
 import numpy as np
 
+from eagerly._operands import fitted
+from eagerly._runtime import dispatch
 from eagerly._runtime.backend import CUSTOM_PULL, Value
 from eagerly._runtime.literals import literal
 from eagerly._tensor import Operand, Tensor
 from eagerly._tracing import composite
 from eagerly._training.indexed_slices import IndexedSlices
-from eagerly._training.variable import Variable, check_fits
+from eagerly._training.variable import Variable, fitting
 from eagerly_core import dtypes
 from eagerly_core.dtypes import DType
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.ops import attrs
+from eagerly_core.ops.unary import cast
 from eagerly_core.specs import Shape, Spec
 
 
@@ -34,17 +37,18 @@ class TensorSpec:
     def _spec(self) -> Spec:
         return Spec(self.dtype, self.shape)
 
-    def _accept(self, given: Any, what: str) -> Value:
-        if not isinstance(given, Operand):
-            given = Tensor(literal(given, self.dtype))
-        check_fits(given, self._spec, what)
-        value: Value = given._value
-        return value
+    def _accept(self, given: Any, what: str) -> Tensor:
+        tensor = given if isinstance(given, Tensor) else Tensor(as_value(given, self.dtype))
+        value = fitting(tensor, self._spec, what)
+        if value.weak:  # The declared dtype is a chosen one.
+            (value,) = dispatch.execute(cast, (value,), (("DstT", self.dtype),))
+        return tensor if value is tensor._value else Tensor(value)
 
 
 def as_value(given: Any, dtype: DType | None = None) -> Value:
     """Host data becomes a literal, which goes wherever it is needed."""
-    return given._value if isinstance(given, Operand) else literal(given, dtype)
+    value = given._value if isinstance(given, Operand) else literal(given, dtype)
+    return value if dtype is None else fitted(value, dtype)
 
 
 def describe(nest: Any, values: list[Value], pass_variables: bool) -> Any:
@@ -61,12 +65,12 @@ def describe(nest: Any, values: list[Value], pass_variables: bool) -> Any:
     else:
         value = nest._handle if kind is Variable else as_value(nest)
     values.append(value)
-    return (value.spec, kind is Variable) if value.backend.pull < CUSTOM_PULL else (kind, layout(value))
+    return value.spec if value.backend.pull < CUSTOM_PULL else layout(value), kind is Variable, value.weak
 
 
 def layout(value: Value) -> Any:
     """How a value on a custom device is made up."""
-    return value.backend, *(part.spec for part in composite.parts([value]))
+    return value.backend, composite.origin_of([value]), *(part.spec for part in composite.parts([value]))
 
 
 def is_parameter(leaf: Any, pass_variables: bool) -> bool:

@@ -19,6 +19,8 @@ from eagerly_core.specs import Spec
 # A device is that of a captured value.
 Request: TypeAlias = DeviceName | Device | None
 CALLER = DeviceName()
+# The transfer guard of traced code that sets none of its own.
+CALLERS_GUARD = ""
 
 
 class CallersDevices(tuple[Device, ...]):
@@ -32,6 +34,7 @@ class Site(Backend):
     """
 
     pull = REMOTE_PULL
+    symbolic = True
 
     def __init__(self, sites: "Sites", request: Request, inputs: Sequence[tuple["Site", Spec]], remote_only: bool):
         self.sites, self.request, self.inputs, self.remote_only = sites, request, inputs, remote_only

@@ -5,14 +5,16 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from eagerly._composite.origins import COPIED
 from eagerly._runtime import dispatch
 from eagerly._runtime.backend import CUSTOM_PULL, Device, Value
 from eagerly._runtime.placement import transfer
-from eagerly._runtime.scope import SCOPE, Scope, scoped
+from eagerly._runtime.scope import SCOPE, Recorder, Scope, scoped
 from eagerly._tracing import composite
-from eagerly._tracing.sites import CALLER, CallersDevices, Request, Site, Sites, leaked
+from eagerly._tracing.guards import Guards
+from eagerly._tracing.sites import CALLER, CALLERS_GUARD, CallersDevices, Request, Site, Sites, leaked
+from eagerly._views import Storage
 from eagerly_core.dtypes import resource
+from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.graph import frames, ir
 from eagerly_core.graph.ir import Edge, Function, Node
 from eagerly_core.names import DeviceName
@@ -40,17 +42,20 @@ class Segment(NamedTuple):
     effects: list[Value]
 
 
-class Trace:
+class Trace(Recorder):
     """The graph of a function, of a branch, or of a loop's body. Gradients continue it later."""
 
     def __init__(self, name: str, sites: Sites, outer: "Trace | None" = None) -> None:
         self.name, self.sites = name, sites
         self.depth: int = 1 if outer is None else outer.depth + 1
         ir.check_depth(self.depth, name)
+        self.guards: Guards = Guards() if outer is None else outer.guards
         # Values from outside, with the parameter that each became. One on a custom device has none: its parts do.
         self.captures: dict[Value, Value | None] = {}
         # While a stored graph is replayed: the node whose name and frames new nodes take.
         self.origin: Node | None = None
+        # Tensors from outside that the code wrote to, with the value that each had before, by the storage's id.
+        self.written: dict[int, tuple[Storage, Value]] = {}
         self._token = Token()
         self._names = ir.Names()
         self._segment = Segment([], [], [])
@@ -62,6 +67,8 @@ class Trace:
         segment = self._segment = Segment([], [], [])
         self._constants = {}
         self._token.active = True
+        if self.depth == 1:
+            scope["guard"] = CALLERS_GUARD
         try:
             with scoped(tracer=self, recorders=(self,), **scope):
                 return code(), segment
@@ -72,6 +79,20 @@ class Trace:
         self._segment.log.append((op, inputs, attrs, outputs))
         self._capture_custom(inputs)
         self._custom.update(filter(composite.is_custom, outputs))
+
+    def will_write(self, storage: Storage, value: Value) -> None:
+        if composite.is_custom(value):
+            is_own = value in self._custom
+        else:
+            is_own = value.backend.symbolic and value.data[0] is self._token
+        if is_own:
+            return
+        if self.depth > 1:
+            raise InvalidArgumentError(
+                "a branch of eg.cond or the body of eg.while_loop cannot write to a tensor from outside it; "
+                "return the new value, make it a loop variable, or use an eg.Variable"
+            )
+        self.written.setdefault(id(storage), (storage, value))
 
     def _capture_custom(self, values: Sequence[Value]) -> None:
         for value in values:
@@ -130,10 +151,10 @@ class Trace:
         node = ir.parameter(self._names.unique(name), spec, site=site)
         return Value(node.specs[0], site, (self._token, Edge(node, 0)))
 
-    def parameter_like(self, like: Value, flat: Iterable[Value]) -> Value:
-        """A parameter, made of these flat ones as `like` is made of its parts."""
-        # One trace serves arguments of any origin: each call adds theirs to its results.
-        value = composite.rebuilt(like, iter(flat), COPIED)
+    def parameter_like(self, like: Value, flat: Iterable[Value], origin: int = 0) -> Value:
+        """A parameter, made of these flat ones as `like` is made of its parts. It has its origin, and this one."""
+        value = composite.rebuilt(like, iter(flat), composite.origin_of([like]) | origin)
+        value.weak = like.weak
         self._custom.add(value)
         return value
 
@@ -149,6 +170,7 @@ class Trace:
             if value not in self._constants:
                 node = ir.constant(self._names.unique("Const"), np.asarray(value.data))
                 (self._constants[value],) = self._add(node, (), self.sites.add(None))
+                self._constants[value].weak = value.weak
             return self._constants[value]
         captured = self.captures.get(value)
         if captured is None:
@@ -172,7 +194,7 @@ class Trace:
         return self._names.unique(self.origin.name if self.origin else wanted)
 
     def _add(self, node: Node, inputs: Sequence[Value], site: Site, sites: Sequence[Any] = ()) -> list[Value]:
-        node.site = site
+        node.site, node.guard = site, SCOPE.get().guard
         node.device = str(site.request) if isinstance(site.request, DeviceName) else ""
         node.trace = (self.origin and self.origin.trace) or frames.user_frames(Trace.run.__code__)
         for source in map(_site_of, inputs):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from eagerly._runtime.backend import Value
-from eagerly._runtime.scope import SCOPE, scoped
+from eagerly._runtime.scope import SCOPE, Recorder, scoped
 from eagerly._tensor import Operand, Tensor, raw_ops
 from eagerly._training import nests
 from eagerly._training.transforms import as_operand, or_zeros
@@ -77,7 +77,7 @@ def custom_gradient(f: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callabl
     return call
 
 
-class _Seen:
+class _Seen(Recorder):
     """Finds the floating-point values that a function uses, but neither was given nor computed from those."""
 
     def __init__(self, given: Sequence[Value]) -> None:

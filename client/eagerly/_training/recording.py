@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from eagerly._runtime import dispatch
 from eagerly._runtime.backend import CUSTOM_PULL, Device, Value
-from eagerly._runtime.scope import SCOPE, Scope
+from eagerly._runtime.scope import SCOPE, Recorder, Scope
 from eagerly._tensor import Tensor, raw_ops
 from eagerly._training.indexed_slices import IndexedSlices, concatenate
 from eagerly_core.dtypes import INEXACT, DType, resource
@@ -20,24 +20,28 @@ from eagerly_core.ops.variable_ops import read_variable
 
 Gradient: TypeAlias = Tensor | IndexedSlices | None
 # An op, its inputs, attrs and outputs, and those outputs that carry a gradient.
-_Entry: TypeAlias = tuple[Op, Sequence[Value], Attrs, Sequence[Value], Sequence[Value]]
+Entry: TypeAlias = tuple[Op, Sequence[Value], Attrs, Sequence[Value], Sequence[Value]]
 
 # Only these carry a gradient. A resource's is that of its variable's value.
 _CARRIERS = INEXACT | {resource}
 _spec = operator.attrgetter("spec")
 
 
-class Recording:
+class Recording(Recorder):
     """The ops that depend on watched values or on variables. Values are told apart by identity."""
 
-    __slots__ = ("_entries", "_watched")
-
     def __init__(self) -> None:
-        self._entries: list[_Entry] = []
+        self.entries: list[Entry] = []
         self._watched: set[Value] = set()
+        self._sources: set[Value] = set()
+        self.spans_clients = False
 
     def watch(self, value: Value) -> None:
         self._watched.add(value)
+        self._sources.add(value)
+
+    def is_source(self, value: Value) -> bool:
+        return value in self._sources
 
     def watches(self, value: Value) -> bool:
         return value in self._watched or value.spec.dtype is resource
@@ -56,9 +60,11 @@ class Recording:
             carriers = outputs
         else:
             carriers = [output for output in outputs if output.spec.dtype in _CARRIERS]
+        if op.joins_clients:
+            self.spans_clients = True
         if carriers:
             watched.update(carriers)
-            self._entries.append((op, inputs, attrs, outputs, carriers))
+            self.entries.append((op, inputs, attrs, outputs, carriers))
 
     def gradients(
         self,
@@ -76,7 +82,7 @@ class Recording:
         wanted = {source for source in sources if self.watches(source)}
         reached, path = self._downstream(wanted)
         if consume:
-            self._entries, self._watched = [], set()
+            self.entries, self._watched, self._sources = [], set(), set()
         backward = _Backward(SCOPE.get(), reached, wanted)
         try:
             for target, given in zip(targets, output_gradients, strict=True):
@@ -89,11 +95,11 @@ class Recording:
             SCOPE.set(backward.outer)
         return [found[source] for source in sources]
 
-    def _downstream(self, sources: set[Value]) -> tuple[set[Value], list[_Entry]]:
+    def _downstream(self, sources: set[Value]) -> tuple[set[Value], list[Entry]]:
         """The values that depend on the sources, and the ops that made them."""
         reached = set(sources)
         path = []
-        for entry in self._entries:
+        for entry in self.entries:
             if not reached.isdisjoint(entry[1]):
                 path.append(entry)
                 reached.update(entry[4])

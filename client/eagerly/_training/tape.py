@@ -7,7 +7,8 @@ from eagerly._runtime.scope import SCOPE, scoped
 from eagerly._tensor import Operand, Tensor, from_host
 from eagerly._training import nests
 from eagerly._training.recording import Recording
-from eagerly._training.variable import Variable, check_fits, with_shards
+from eagerly._training.shared_loss import shared_seed
+from eagerly._training.variable import Variable, fitting, with_shards
 from eagerly_core import dtypes
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError
 
@@ -24,6 +25,8 @@ class GradientTape:
         self._persistent = persistent
         self._recording = Recording()
         self._spent = False
+        # What each tensor held when it was watched, by its id. The gradient is for that, whatever is written later.
+        self._as_watched: dict[int, tuple[Operand, Value]] = {}
 
     def __enter__(self) -> Self:
         scope = SCOPE.get()
@@ -47,6 +50,7 @@ class GradientTape:
                     f"cannot watch {tensor._spec}: only floating-point and complex tensors have gradients"
                 )
             self._recording.watch(value)
+            self._as_watched[id(tensor)] = tensor, value
 
     def gradient(self, target: Any, sources: Any, output_gradients: Any = None) -> Any:
         """The gradient of the sum of `target`'s elements, for each of `sources` and nested as they are.
@@ -63,10 +67,12 @@ class GradientTape:
         targets = list(map(self._target, leaves))
         given = [None] * len(targets) if output_gradients is None else nests.flatten(output_gradients, target)
         seeds = list(map(_seed, leaves, given))
+        seeds = [shared_seed(*pair, self._recording) for pair in zip(targets, seeds, strict=True)]
         sources = with_shards(sources)
-        wanted = list(map(_identity_of, nests.flatten(sources)))
+        known = self._as_watched
+        wanted = [known[id(each)][1] if id(each) in known else _identity_of(each) for each in nests.flatten(sources)]
         if not self._persistent:
-            self._spent = True
+            self._spent, self._as_watched = True, {}
             self.__exit__()
         found = self._recording.gradients(targets, seeds, wanted, consume=not self._persistent)
         # Two sources may have one gradient, and `+=` on one handle must not change the other.
@@ -75,8 +81,8 @@ class GradientTape:
     def _target(self, operand: Any) -> Value:
         if not isinstance(operand, Operand):
             raise InvalidArgumentError(
-                f"what is differentiated must be a tensor, not a {type(operand).__name__}; compute it with eagerly's "
-                "functions alone, since no gradient passes through NumPy's, item() or float()"
+                f"what is differentiated must be a tensor, not a {type(operand).__name__}; compute it from tensors, "
+                "since no gradient passes through numpy(), item() or float()"
             )
         if isinstance(operand, Tensor):
             return operand._value
@@ -107,6 +113,4 @@ def _seed(target: Operand, given: Any) -> Value | None:
         return None
     if not isinstance(given, Operand):
         given = from_host(dtypes.to_array(given, target.dtype), target.device)
-    check_fits(given, target._spec, "an output gradient")
-    value: Value = given._value
-    return value
+    return fitting(given, target._spec, "an output gradient")

@@ -1,22 +1,24 @@
 """Variables: mutable tensors that stay on their device."""
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from eagerly import _indexing
 from eagerly._math.creation import asarray
-from eagerly._operands import assignable, value_of
+from eagerly._operands import Promotion, assignable, fitted, require_storable, value_of
 from eagerly._runtime import dispatch
 from eagerly._runtime.backend import CUSTOM_PULL, Device, Value
 from eagerly._runtime.devices import DeviceLike, as_device
 from eagerly._runtime.devices import device as device_scope
 from eagerly._runtime.literals import literal
 from eagerly._runtime.scope import SCOPE, scoped
-from eagerly._tensor import Operand, Tensor, raw_ops
+from eagerly._tensor import IN_PLACE, Operand, Tensor, View, Writable, Write, raw_ops
 from eagerly._training import nests
 from eagerly._training.indexed_slices import IndexedSlices
+from eagerly._views import Family, Fixed, Index, Path, Step, Transpose, beside
 from eagerly_core import dtypes
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
 from eagerly_core.ops import variable_ops
@@ -26,7 +28,7 @@ from eagerly_core.ops.registry import Op
 from eagerly_core.specs import Spec, compatible, format_shape
 
 
-class Variable(Operand):
+class Variable(Writable):
     """A mutable tensor, usable wherever a tensor is. Its dtype, shape and device never change.
 
     Each read and update is atomic, and runs on the variable's device whatever the scope says. `value` may be
@@ -66,7 +68,7 @@ class Variable(Operand):
                     value = value()
             initial = _initial(value, dtype, target)
             self._attach(initial.spec, name, shared_name, initial.backend.device)
-            self._write(variable_ops.initialize_variable if shared_name else variable_ops.assign_variable, initial)
+            self._update(variable_ops.initialize_variable if shared_name else variable_ops.assign_variable, initial)
             if shared_name and _answers(self.device):
                 # Whoever is told of the variable after this call must find it.
                 raw_ops.VarIsInitializedOp(self.handle).item()
@@ -130,17 +132,17 @@ class Variable(Operand):
         return Tensor(self._value)
 
     def assign(self, value: Any) -> Self:
-        return self._write(variable_ops.assign_variable, self._operand(value))
+        return self._update(variable_ops.assign_variable, self._operand(value))
 
     def assign_add(self, delta: Any) -> Self:
         if isinstance(delta, IndexedSlices):
             return self._apply_slices(raw_ops.ResourceScatterAdd, delta)
-        return self._write(variable_ops.assign_add_variable, self._operand(delta))
+        return self._update(variable_ops.assign_add_variable, self._operand(delta))
 
     def assign_sub(self, delta: Any) -> Self:
         if isinstance(delta, IndexedSlices):
             return self._apply_slices(raw_ops.ResourceScatterSub, delta)
-        return self._write(variable_ops.assign_sub_variable, self._operand(delta))
+        return self._update(variable_ops.assign_sub_variable, self._operand(delta))
 
     def gather(self, indices: Any) -> Tensor:
         """The rows that `indices` name. The gradient is an `IndexedSlices`."""
@@ -153,24 +155,38 @@ class Variable(Operand):
         return self
 
     def __getitem__(self, key: Any, /) -> Tensor:
-        if isinstance(key, np.ndarray) or (isinstance(key, list) and key):
-            key = Tensor(value_of(key))
-        if isinstance(key, Operand) and key.dtype in dtypes.INTEGER:
-            return self.gather(key)
-        if type(key) is int and self.shape and -(self.shape[0] or 0) <= key < (self.shape[0] or 0):
-            return self._noted_slice(self.gather(key), key)
+        rows = Tensor(value_of(key)) if isinstance(key, np.ndarray) or (isinstance(key, list) and key) else key
+        length = (self.shape and self.shape[0]) or 0
+        is_row = type(key) is int and -length <= key < length
+        if is_row or (isinstance(rows, Operand) and rows.dtype in dtypes.INTEGER):
+            return self._indexed(self.gather(rows)._value, key)
         with device_scope(self.device):
             return super().__getitem__(key)
 
-    def __setitem__(self, key: Any, value: Any, /) -> None:
-        items, indices = _indexing.parse_key(key)
-        if not indices:
-            indices = [literal(item) for item in items if type(item) is int]
-            items = [TENSOR if type(item) is int else item for item in items]
-        with device_scope(self.device):
-            new = _indexing.without_leading_ones(assignable(value, self.dtype))
-        inputs = (self._handle, new, *indices)
-        dispatch.execute(variable_ops.resource_index_update, inputs, (("key", format_key(items)),))
+    @property
+    def _writes_to_variable(self) -> bool:
+        return True
+
+    def _view(self, part: Value, step: Step) -> Tensor:
+        family = Family(None, self.shape)
+        family.variable = weakref.ref(self)
+        return View(part, family, Path(step, family.variable, None))
+
+    def _write(self, write: Write, steps: Sequence[Step] = ()) -> None:
+        """Applies a write, as one op, to the part that `steps` lead to."""
+        indices: list[Value] = []
+        path = tuple(_encoded_step(step, indices) for step in steps)
+        key = _encoded_key(write.key, indices)
+        with beside(self._handle):
+            if write.operator is None:
+                operand = _indexing.without_leading_ones(assignable(write.operand, self.dtype))
+            else:
+                like = Fixed(Value(self._spec, self._handle.backend, None))
+                promotion = Promotion((like, write.operand), inexact=write.operator == "truediv")
+                require_storable(promotion.dtype, self.dtype)
+                operand = assignable(write.operand, promotion.exact_dtype())
+        attrs = (("key", key), ("path", path), ("combine", IN_PLACE.get(write.operator or "", "")))
+        dispatch.execute(variable_ops.resource_index_update, (self._handle, operand, *indices), attrs)
 
     def __iadd__(self, delta: Any, /) -> Any:
         return self.assign_add(self._broadcast(delta))
@@ -190,29 +206,34 @@ class Variable(Operand):
         raw_ops.DestroyResourceOp(self.handle)
 
     def _operand(self, value: Any) -> Value:
-        return value_of(value, self._spec.dtype)
+        return fitted(value_of(value, self._spec.dtype), self._spec.dtype)
 
-    def _write(self, op: Op, value: Value) -> Self:
+    def _update(self, op: Op, value: Value) -> Self:
         dispatch.execute(op, (self._handle, value))
         return self
 
     def _apply_slices(self, scatter: Any, slices: IndexedSlices) -> Self:
+        slices = slices._with(Tensor(self._operand(slices.values)))
         check_fits(slices, self._spec, "the update")
         scatter(self.handle, slices.indices, slices.values)
         return self
 
 
-def _read_then_assign(operator: Callable[[Any, Any], Any]) -> Callable[[Variable, Any], Variable]:
-    def method(self: Variable, other: Any, /) -> Variable:
-        with device_scope(self.device):
-            return self.assign(operator(self.read(), other))
+def _encoded_key(key: Any, indices: list[Value]) -> str:
+    """A key as an op's attr. Its ints and arrays are added to `indices`, so that one op serves all positions."""
+    items, found = _indexing.parse_key(key)
+    indices += found or [literal(item) for item in items if type(item) is int]
+    return format_key([TENSOR if type(item) is int else item for item in items])
 
-    return method
 
-
-# Without these, `v *= x` would point the name at a tensor and spare the variable.
-for _name in ("mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor", "lshift", "rshift"):
-    setattr(Variable, f"__i{_name}__", _read_then_assign(getattr(Tensor, f"__i{_name}__")))
+def _encoded_step(step: Step, indices: list[Value]) -> str:
+    if isinstance(step, Index):
+        return f"index {_encoded_key(step.key, indices)}"
+    if isinstance(step, Transpose):
+        return f"transpose {' '.join(map(str, step.axes))}"
+    if step.shape is None or step.shape.count(None) > 1:
+        raise InvalidArgumentError("a variable cannot be written through a reshape whose sizes are not known")
+    return f"reshape {' '.join(str(-1 if size is None else size) for size in step.shape)}"
 
 
 class Sharded(Operand):
@@ -229,6 +250,13 @@ def check_fits(operand: Operand, expected: Spec, what: str) -> None:
     found = operand._spec
     if found.dtype != expected.dtype or not compatible(found.shape, expected.shape):
         raise InvalidArgumentError(f"{what} is {found}, but must be {expected}")
+
+
+def fitting(operand: Operand, expected: Spec, what: str) -> Value:
+    """The operand's value, which must fit `expected`. A weak one takes that dtype."""
+    value = fitted(operand._value, expected.dtype)
+    check_fits(Tensor(value), expected, what)
+    return value
 
 
 def _refuse_while_tracing() -> None:

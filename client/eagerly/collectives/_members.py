@@ -8,10 +8,13 @@ from typing import Any
 from eagerly._composite.custom import custom_device_of
 from eagerly._composite.origins import known_equal
 from eagerly._composite.parallel import ParallelDevice
+from eagerly._operands import as_float, cast_value
 from eagerly._runtime import dispatch
 from eagerly._runtime.backend import CUSTOM_PULL, Value
-from eagerly._tensor import Operand, Tensor, raw_ops
+from eagerly._tensor import Operand, Tensor, View, raw_ops
 from eagerly._training import nests
+from eagerly._training.shared_loss import SAME_FOR_ALL
+from eagerly._views import beside
 from eagerly.collectives._group import Group
 from eagerly_core import dtypes
 from eagerly_core.errors import InvalidArgumentError
@@ -20,7 +23,7 @@ from eagerly_server.collectives import collective, group_collective
 from eagerly_server.collectives.views import REDUCTIONS
 
 _FOREVER_SECONDS = 1e9
-# A mean of these is taken in float32. Float16 goes back afterwards: only its sum would have overflowed.
+# A mean of these is taken in a wider dtype. Float16 goes back afterwards: only its sum would have overflowed.
 _WIDENED = dtypes.INTEGER | {dtypes.bool_, dtypes.float16}
 
 
@@ -48,7 +51,7 @@ def _checked(kind: str, timeout: Any, *options: Any) -> Attrs:
 
 def run(x: Any, request: Attrs, group: Group | None) -> Any:
     kind = request[0][1]
-    if group is None and type(x) is list and set(map(type, x)) == {Tensor}:
+    if group is None and type(x) is list and x and set(map(type, x)) <= {Tensor, View}:
         values = [each._value for each in x]
         if max([value.backend.pull for value in values]) < CUSTOM_PULL:
             return list(map(Tensor, _execute(values, len(values), request)))
@@ -64,8 +67,8 @@ def run(x: Any, request: Attrs, group: Group | None) -> Any:
     elif isinstance(device, ParallelDevice) and all(map(device.holds, tensors)):
         members = _among(list(zip(*map(device.unpack, tensors), strict=True)), request)
         results = [device.pack(components) for components in zip(*members, strict=True)]
-        if kind in ("all_reduce", "all_gather", "broadcast"):
-            results = list(map(known_equal, results))
+        if kind in SAME_FOR_ALL:
+            results = [known_equal(result, combined=True) for result in results]
     elif isinstance(x, list | tuple):
         if len({_structure(member) for member in x}) > 1:
             views = "".join(f"\n  member {rank}: {_structure(member):.200}" for rank, member in enumerate(x))
@@ -156,8 +159,13 @@ def _adapted(values: Sequence[Value], size: int, kind: str) -> list[Value]:
             if all(each.shape == () for each in alike):
                 tensors[index::count] = [raw_ops.Reshape(each, (1,), device=each.device) for each in alike]
         elif {each.dtype for each in alike} == {alike[0].dtype} <= _WIDENED:
-            tensors[index::count] = [raw_ops.Cast(each, DstT=dtypes.float32, device=each.device) for each in alike]
+            tensors[index::count] = map(_widened, alike)
     return [tensor._value for tensor in tensors]
+
+
+def _widened(x: Tensor) -> Tensor:
+    with beside(x._value):
+        return Tensor(cast_value(x._value, dtypes.float32) if x.dtype == dtypes.float16 else as_float(x._value))
 
 
 def _leaves(nest: Any) -> list[Any]:

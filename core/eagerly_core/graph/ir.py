@@ -26,7 +26,7 @@ PARAMETER = Op("_Arg", Signature("-> output: T", "T: type"), tuple, None)
 class Node:
     """One op in a graph. `attrs` are complete, `device` is a request, and `trace` is the user's frames.
 
-    `op`, `specs`, `functions`, `site` and `replace` are internal, as is an edge's `spec`, and may change.
+    `op`, `specs`, `functions`, `site`, `guard` and `replace` are internal, as is an edge's `spec`, and may change.
     """
 
     name: str
@@ -42,6 +42,8 @@ class Node:
     functions: Mapping[str, "Function"] = field(default_factory=dict)
     # What the node's maker knows about its place. Copies of the node share it.
     site: Any = None
+    # The transfer guard that was set around it in traced code, if any.
+    guard: str = ""
 
     @property
     def outputs(self) -> list["Edge"]:

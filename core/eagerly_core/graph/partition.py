@@ -26,11 +26,19 @@ class Part(NamedTuple):
     outputs: list[int]
 
 
+class Copy(NamedTuple):
+    """A tensor that `user` needs on another task, with no Identity to ask for that."""
+
+    edge: Edge
+    source: str
+    target: str
+    user: Node
+
+
 class Partition(NamedTuple):
     parts: dict[str, Part]
     output_devices: list[str]
-    # Each tensor that goes to another task with no Identity to ask for that, with where from and where to.
-    implicit_copies: list[tuple[Edge, str, str]]
+    implicit_copies: list[Copy]
 
 
 class _Common(NamedTuple):
@@ -38,7 +46,7 @@ class _Common(NamedTuple):
 
     device_of: Callable[[Node], str]
     keys: Iterator[int]
-    implicit_copies: list[tuple[Edge, str, str]]
+    implicit_copies: list[Copy]
 
 
 def partition(function: Function, device_of: Callable[[Node], str]) -> Partition:
@@ -87,7 +95,9 @@ class _Split:
                 device = common.device_of(node)
                 self._devices.update(dict.fromkeys(node.outputs, device))
                 if node.op is not const:
-                    inputs = [self._fetch(edge, device, implicit=node.op is not identity) for edge in node.inputs]
+                    if node.op is not identity:
+                        self._note_copies(node, device)
+                    inputs = [self._fetch(edge, device) for edge in node.inputs]
                     self._add(node.replace(inputs=inputs, device=device, control=(), site=None), node.outputs)
 
     def device(self, edge: Edge) -> str:
@@ -121,7 +131,12 @@ class _Split:
         self._steps(task)[node] = []
         self._local.update(((edge, task), local) for edge, local in zip(stands_for, node.outputs, strict=True))
 
-    def _fetch(self, edge: Edge, device: str, implicit: bool = False) -> Edge:
+    def _note_copies(self, user: Node, device: str) -> None:
+        for edge in (self._aliases.get(edge, edge) for edge in user.inputs):
+            if edge.node.op is not const and _task(self._devices[edge]) != _task(device):
+                self._common.implicit_copies.append(Copy(edge, self._devices[edge], device, user))
+
+    def _fetch(self, edge: Edge, device: str) -> Edge:
         """The edge in the part that `device` belongs to."""
         edge, task = self._aliases.get(edge, edge), _task(device)
         if (edge, task) in self._local:
@@ -129,8 +144,6 @@ class _Split:
         node, home = edge.node, self._devices[edge]
         if edge.dtype is dtypes.resource and _task(home) != task:
             raise InvalidArgumentError(f"a variable on {home} cannot be used on {device}")
-        if implicit and _task(home) != task and node.op is not const:
-            self._common.implicit_copies.append((edge, home, device))
         if node.op is const:
             self._add(node.replace(device=device, control=(), site=None), [edge])
         elif node in self._positions and (_task(home) == task or self._positions[node] in self._shared):

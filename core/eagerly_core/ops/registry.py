@@ -102,6 +102,11 @@ class Op:
     of input i. `split(task of each input, input specs, attrs)` gives the shares that run in its stead.
     """
 
+    # It is, or it calls, a collective whose other members are run by other clients.
+    joins_clients = False
+    # For the call of a traced function, as a tape sees it: the function's inputs, its ops and its outputs.
+    body: tuple[Sequence[Any], Sequence[Any], Sequence[Any]] | None = None
+
     def __init__(
         self,
         name: str,

@@ -14,7 +14,7 @@ from eagerly_core.ops.floats import accumulator
 from eagerly_core.ops.gather import add_at
 from eagerly_core.ops.gradient_tools import size_along, vector_of, with_shape
 from eagerly_core.ops.indexed_slices import IndexedSlices
-from eagerly_core.ops.registry import Node, op
+from eagerly_core.ops.registry import Node, lookup, op
 from eagerly_core.ops.shape_rules import BadIndexError
 from eagerly_core.runtime import Runtime
 from eagerly_core.specs import Shape, Spec, compatible, format_shape
@@ -200,22 +200,59 @@ def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
     return [IndexedSlices(dy, indices, shape)]
 
 
-def _check_index_update(resource: Spec, value: Spec, indices: list[Spec], *, key: str) -> None:
-    advanced_indexing.placed_shape(_held_shape(resource, value.dtype), value, indices, key)
+def _check_index_update(
+    resource: Spec, value: Spec, indices: list[Spec], *, key: str, path: tuple[str, ...], combine: str
+) -> None:
+    shape = (resource.held and resource.held.shape) if combine else _held_shape(resource, value.dtype)
+    if combine and combine != "MatMul":
+        lookup(combine).resolve((Spec(value.dtype, ()),) * 2)
+    if not path and combine != "MatMul":
+        advanced_indexing.placed_shape(shape, value, indices, key)
 
 
 @op(
     "_ResourceIndexUpdate",
     "resource: resource, value: dtype, indices: Tindices ->",
-    "Tindices: list(type); key: string",
+    "Tindices: list(type); key: string; path: list(string) = []; combine: {'', 'AddV2', 'Sub', 'Mul', 'RealDiv', "
+    "'FloorDiv', 'FloorMod', 'Pow', 'MatMul', 'BitwiseAnd', 'BitwiseOr', 'BitwiseXor', 'LeftShift', 'RightShift'} = ''",
     shape=_check_index_update,
     **_WRITE,
 )
-def resource_index_update(resource: VariableHandle, value: Any, indices: list[Array], *, key: str) -> tuple[()]:
-    """`variable[key] = value`, with a key as `_Index` takes it."""
-    place = advanced_indexing.numpy_key(key, indices)
-    _of_dtype(resource, value.dtype).update(lambda array: array.__setitem__(place, value))
+def resource_index_update(
+    resource: VariableHandle, value: Any, indices: list[Array], *, key: str, path: tuple[str, ...], combine: str
+) -> tuple[()]:
+    """`part[key] = value`, or with `combine`, that op's result for `part[key]` and `value`.
+
+    `part` is the view of the variable that `path` leads to, by steps such as "index *,1:", "transpose 1 0" and
+    "reshape 2 3". Keys are as `_Index` takes them, and use up `indices` in turn.
+    """
+
+    def change(part: Array) -> None:
+        remaining = list(indices)
+        for step in path:
+            part = _stepped(part, step, remaining)
+        place = advanced_indexing.numpy_key(key, remaining)
+        part[place] = _combined(combine, part[place], value) if combine else value
+
+    (resource if combine else _of_dtype(resource, value.dtype)).update(change)
     return ()
+
+
+def _stepped(array: Array, step: str, indices: list[Array]) -> Any:
+    kind, _, text = step.partition(" ")
+    if kind == "index":
+        key = advanced_indexing.numpy_key(text, [indices.pop(0) for _ in range(text.count(advanced_indexing.TENSOR))])
+        # An int gives a view, where an array of no axes would give a copy.
+        return array[tuple(int(item) if isinstance(item, np.ndarray) else item for item in key)]
+    numbers = tuple(map(int, text.split()))
+    return array.transpose(numbers) if kind == "transpose" else array.reshape(numbers, copy=False)
+
+
+def _combined(name: str, old: Array, operand: Array) -> Any:
+    new = (np.matmul if name == "MatMul" else lookup(name).kernel)(old.astype(operand.dtype, copy=False), operand)
+    if new.shape != old.shape:
+        raise InvalidArgumentError(f"an in-place operator cannot turn the shape {old.shape} into {new.shape}")
+    return new
 
 
 def _check_updates(variable: Shape, indices: Shape, updates: Shape) -> None:

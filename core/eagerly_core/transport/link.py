@@ -58,6 +58,8 @@ class Link:
     """Subclasses say what frames mean (`on_frame`), and what the link's end does (`on_death`)."""
 
     tend_seconds = 0.001
+    # The arrays that it receives are handed to the user's code.
+    receives_for_users = False
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
@@ -344,7 +346,8 @@ class Link:
         """Goes on over a new lane. `ack` is the last frame that the other end has."""
         if (old := self.lane) is not None:
             self.cut(old)
-        lane.reader = FrameReader(self._accept, self.reserve, Borrower(self.returned) if lane.shares_memory else None)
+        borrower = Borrower(self.returned, self.receives_for_users) if lane.shares_memory else None
+        lane.reader = FrameReader(self._accept, self.reserve, borrower)
         with self._role:
             self._acknowledge(ack)
         with self._sending:

@@ -28,7 +28,7 @@ _SPARE_SECONDS = 5.0
 _CACHED_MAPPINGS = 64
 _HUGE_PAGE = 2 << 20
 _SLICE = 32 << 20
-_MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
+_MAP_FIXED, _MAP_NORESERVE, _MADV_COLLAPSE = 0x10, 0x4000, 25
 
 # The mmap module would keep a file descriptor open for each borrowed array.
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -50,12 +50,12 @@ os.register_at_fork(before=_count_fork)
 
 
 class _Mapping:
-    def __init__(self, fd: int, size: int, protection: int) -> None:
+    def __init__(self, fd: int, size: int, protection: int, sharing: int = mmap.MAP_SHARED) -> None:
         self.size = size
         # Huge pages need an aligned address, so a little more is reserved and the file is mapped inside that.
         reserved = _map(None, size + _HUGE_PAGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
         weakref.finalize(self, _libc.munmap, reserved, size + _HUGE_PAGE).atexit = False
-        self.address = _map(_round_up(reserved, _HUGE_PAGE), size, protection, mmap.MAP_SHARED | _MAP_FIXED, fd)
+        self.address = _map(_round_up(reserved, _HUGE_PAGE), size, protection, sharing | _MAP_FIXED, fd)
 
 
 def _map(address: int | None, size: int, protection: int, flags: int, fd: int) -> int:
@@ -210,16 +210,21 @@ class Pool:
 
 
 class Borrower:
-    """Maps the segments that one connection lends. `returned` gets each loan's number when it ends."""
+    """Maps the segments that one connection lends. `returned` gets each loan's number when it ends.
 
-    def __init__(self, returned: list[int]) -> None:
-        self._returned = returned
+    With `for_users`, each loan gets a copy-on-write mapping of its own. Some libraries write to an array in spite of
+    its read-only flag, which must neither crash the process nor change the lender's tensor.
+    """
+
+    def __init__(self, returned: list[int], for_users: bool) -> None:
+        self._returned, self._for_users = returned, for_users
         self._mappings: dict[int, _Mapping] = {}
 
     def borrow(self, fd: int, loan: int, offset: int, size: int) -> Array:
         status = os.fstat(fd)
-        mapping = self._mappings.pop(status.st_ino, None) or _map_sealed(fd, status.st_size)
-        self._mappings[status.st_ino] = mapping
+        mapping = self._mappings.pop(status.st_ino, None) or _map_sealed(fd, status.st_size, self._for_users)
+        if not self._for_users:
+            self._mappings[status.st_ino] = mapping
         if len(self._mappings) > _CACHED_MAPPINGS:
             del self._mappings[next(iter(self._mappings))]
         if offset + size > mapping.size:
@@ -228,10 +233,12 @@ class Borrower:
         return np.asarray(_Window(mapping, offset, size, lambda reusable: returned.append(loan if reusable else -loan)))
 
 
-def _map_sealed(fd: int, size: int) -> _Mapping:
+def _map_sealed(fd: int, size: int, private: bool) -> _Mapping:
     try:
         # Reading past the end of a file that was shrunk would kill this process.
         if fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+            if private:
+                return _Mapping(fd, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_NORESERVE)
             return _Mapping(fd, size, mmap.PROT_READ)
     except OSError as error:
         raise ResourceExhaustedError(f"cannot map a shared segment: {error}") from None

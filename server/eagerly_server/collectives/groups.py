@@ -191,6 +191,9 @@ def group_collective(inputs: list[Any], like: list[Any], *, runtime: Runtime, **
     return Parked(_take_turn(runtime, attrs, {"view": as_json(view)}, inputs))
 
 
+group_collective.joins_clients = True
+
+
 @group_collective.gradient
 def _(f: OpBuilder, node: Node, *dys: Any) -> list[Any]:
     return collective_gradient(f, f._GroupCollective, node, dys, 1, node.attrs["root"] - node.attrs["rank"])

@@ -1,0 +1,68 @@
+"""NumPy's ufuncs, as eagerly's elementwise functions."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from eagerly import _math as eg
+from eagerly._math.arguments import tensor
+from eagerly._operands import as_float
+from eagerly._tensor import Tensor
+from eagerly_core import dtypes
+
+
+def floating(x: Any) -> Tensor:
+    return Tensor(as_float(tensor(x)._value))
+
+
+def _truth(x: Any) -> Tensor:
+    return eg.astype(x, dtypes.bool_, copy=False)
+
+
+def _ignoring_nan(choose: Callable[[Any, Any], Tensor]) -> Callable[[Any, Any], Tensor]:
+    return lambda a, b: eg.where(eg.not_equal(a, a), b, eg.where(eg.not_equal(b, b), a, choose(a, b)))
+
+
+# NumPy has these under the standard's names too, as the same ufuncs.
+_SAME = """abs add bitwise_and bitwise_invert bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor ceil conj
+copysign divide equal floor floor_divide greater greater_equal hypot atan2 isfinite isinf isnan less less_equal
+logaddexp matmul maximum minimum multiply negative nextafter not_equal positive pow reciprocal remainder sign signbit
+square subtract trunc vecdot"""
+_OF_FLOATS = "acos acosh asin asinh atan atanh cos cosh exp expm1 log log10 log1p log2 sin sinh sqrt tan tanh"
+
+_UFUNCS: dict[Any, Callable[..., Any]] = {
+    **{getattr(np, name): getattr(eg, name) for name in _SAME.split()},
+    **{getattr(np, name): (lambda f: lambda x: f(floating(x)))(getattr(eg, name)) for name in _OF_FLOATS.split()},
+    np.logical_and: lambda a, b: eg.logical_and(_truth(a), _truth(b)),
+    np.logical_or: lambda a, b: eg.logical_or(_truth(a), _truth(b)),
+    np.logical_xor: lambda a, b: eg.logical_xor(_truth(a), _truth(b)),
+    np.logical_not: lambda x: eg.logical_not(_truth(x)),
+    np.fabs: lambda x: eg.abs(floating(x)),
+    np.rint: lambda x: eg.round(floating(x)),
+    np.exp2: lambda x: 2.0 ** floating(x),
+    np.fmax: _ignoring_nan(eg.maximum),
+    np.fmin: _ignoring_nan(eg.minimum),
+    np.divmod: lambda a, b: (eg.floor_divide(a, b), eg.remainder(a, b)),
+    **dict.fromkeys((np.deg2rad, np.radians), lambda x: floating(x) * (math.pi / 180)),
+    **dict.fromkeys((np.rad2deg, np.degrees), lambda x: floating(x) * (180 / math.pi)),
+}
+_REDUCTIONS: dict[Any, Callable[..., Any]] = {
+    np.add: eg.sum, np.multiply: eg.prod, np.maximum: eg.max, np.minimum: eg.min,
+    np.logical_and: eg.all, np.logical_or: eg.any,
+}  # fmt: skip
+_SCANS: dict[Any, Callable[..., Any]] = {np.add: eg.cumulative_sum, np.multiply: eg.cumulative_prod}
+
+
+@functools.cache
+def ufunc_method(ufunc: np.ufunc, method: str) -> Callable[..., Any] | None:
+    """What stands for a call of the ufunc, or of a method such as `reduce`. None if nothing does."""
+    if method == "reduce" and ufunc in _REDUCTIONS:
+        return lambda x, axis=0, keepdims=False: _REDUCTIONS[ufunc](x, axis=axis, keepdims=keepdims)
+    if method == "accumulate" and ufunc in _SCANS:
+        return lambda x, axis=0: _SCANS[ufunc](x, axis=axis)
+    if method == "outer" and ufunc in _UFUNCS:
+        return lambda a, b: _UFUNCS[ufunc](tensor(a)[(..., *[None] * np.ndim(b))], b)
+    return _UFUNCS.get(ufunc) if method == "__call__" else None
