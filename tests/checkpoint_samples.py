@@ -31,11 +31,15 @@ def blank(array):
     return np.full(array.shape, b"?" if array.dtype == object else 0, array.dtype)
 
 
+def as_bytes(element):
+    return element.encode(errors="surrogateescape") if isinstance(element, str) else element
+
+
 def assert_same_bits(found, expected):
-    found, expected = (np.array(x, object) if isinstance(x, bytes) else np.asarray(x) for x in (found, expected))
+    found, expected = (np.array(x, object) if isinstance(x, bytes | str) else np.asarray(x) for x in (found, expected))
     assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
     if expected.dtype == object:
-        assert found.tolist() == expected.tolist()
+        assert list(map(as_bytes, found.flat)) == list(map(as_bytes, expected.flat))
     else:
         assert found.tobytes() == expected.tobytes()
 

@@ -134,8 +134,11 @@ def test_scalars_are_keys_as_their_numbers_are(device):
     assert collections.Counter(t) == {1: 2, 2: 1}
     assert {1: "one"}[t[0]] == "one"
     assert (2 in t, 3 in t, 1 in eg.eye(2)) == (True, False, True)
-    with pytest.raises(TypeError, match="only a scalar"):
-        collections.Counter(eg.eye(2))
+    assert collections.Counter(eg.argmax(row) for row in eg.ones((2, 2))) == {0: 2}
+
+
+async def test_elements_are_keys_under_an_event_loop_too():
+    assert collections.Counter(eg.asarray([1, 1, 2])) == {1: 2, 2: 1}
 
 
 def test_text_comes_back_as_text_and_other_bytes_survive(device):

@@ -134,7 +134,7 @@ def test_a_saved_table_keeps_every_bit_and_its_names(device, tmp_path, name, rea
 
 @pytest.mark.parametrize("name", ["s.npy", "s.csv", "s.parquet"])
 def test_strings_are_saved_and_loaded(tmp_path, name):
-    words = np.array([["naïve".encode(), b'say "a,b"'], [b"x", b"two\nlines"]], object)
+    words = np.array([["naïve", 'say "a,b"'], ["x", "two\nlines"]], object)
     eg.io.save(tmp_path / name, words, columns=None if name == "s.npy" else ["p", "q"])
     assert_same(eg.io.load(tmp_path / name, dtype="string"), words)
 

@@ -32,7 +32,7 @@ UNNAMED = {
     "eagerly.function()": TracedFunction,
 }
 # The graph passes share these classes with users, and Node's docstring says so.
-INTERNAL = {"Edge.spec", "Node.functions", "Node.op", "Node.replace", "Node.site", "Node.specs"}
+INTERNAL = {"Edge.spec", "Node.functions", "Node.guard", "Node.op", "Node.replace", "Node.site", "Node.specs"}
 # Python's own machinery, some of which differs between its versions.
 MACHINERY = {"__init__", "__new__", "__post_init__", "__del__", "__replace__", "__setattr__", "__delattr__", "__repr__"}
 

@@ -134,7 +134,7 @@ def test_every_dtype_and_layout_survives_a_round_through_two_workers(connect):
             np.testing.assert_array_equal(back, array.T)
 
         check()
-        for special in (np.array([b"a\0", b"", b"\xff" * 300], object), np.arange(9000).astype(eg.bfloat16)):
+        for special in (np.array(["a\0", "", "\udcff" * 300], object), np.arange(9000).astype(eg.bfloat16)):
             assert eg.asarray(special, device=T0).to_device(T1).numpy().tolist() == special.tolist()
 
 

@@ -205,6 +205,7 @@ def test_python_data_is_weak_and_a_higher_kind_wins(first, second, expected, dev
 def test_operator_declines_what_is_not_data():
     x = eg.ones(2)
     assert (x == None) is False  # noqa: E711
+    assert {x: 1}[x] == 1
     with pytest.raises(TypeError, match="unsupported operand"):
         x + object()
 

@@ -1,5 +1,6 @@
 """Tensors: handles to values on any device, and their operators."""
 
+import asyncio
 import importlib
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -168,7 +169,7 @@ class Operand(Readable):
         step = index_step(key, part)
         if step is not None:
             return self._view(part, step)
-        return Picked(part, self, key) if self._writes_to_variable else Tensor(part)
+        return Picked(part, self, key) if self._writes_to_variable else Element(part)
 
     @property
     def _writes_to_variable(self) -> bool:
@@ -356,10 +357,16 @@ class Tensor(Writable):
         return (self._views and self._views()) or id(self)
 
     def __hash__(self) -> int:
-        """A scalar is a key as its number is, so it waits for that. As in NumPy, other tensors are not keys."""
-        if self.shape != ():
-            raise TypeError(f"only a scalar tensor is hashable, not {self._spec}; use id(tensor) as the key")
-        return hash(self.item())
+        """A scalar is a key as its number is, and so waits for it. Any other tensor is a key by its identity."""
+        # An event loop keeps what it awaits in dicts, and must not be blocked.
+        is_number = self._is_readable_scalar and (isinstance(self, Element) or asyncio._get_running_loop() is None)
+        return hash(self.item()) if is_number else id(self)
+
+    @property
+    def _is_readable_scalar(self) -> bool:
+        value = self._value
+        has_elements = value.spec.dtype is not dtypes.resource and not value.backend.symbolic
+        return value.spec.shape == () and has_elements and value.backend.pull < CUSTOM_PULL
 
     def __copy__(self) -> "Tensor":
         return unchanged(self)
@@ -372,15 +379,11 @@ class Tensor(Writable):
 
     def _at_hand(self) -> Array | None:
         content = None if self.dtype is dtypes.resource else self._value.backend.peek(self._value)
-        return dtypes.as_text(content) if content is not None and content.dtype == dtypes.string else content
+        return None if content is None else dtypes.for_users(content)
 
     def __str__(self) -> str:
         """A scalar's value, for which it waits: tables and logs write `str` of what they are given."""
-        value = self._value
-        has_value = value.backend.pull < CUSTOM_PULL and not value.backend.symbolic
-        if value.spec.shape == () and has_value and self.dtype is not dtypes.resource:
-            return str(self.numpy()[()])
-        return repr(self)
+        return str(self.numpy()[()]) if self._is_readable_scalar else repr(self)
 
     def _repr_html_(self) -> str:
         content = self._at_hand()
@@ -450,7 +453,13 @@ class View(Tensor):
         return not self._writes_to_variable or self._written_at == dispatch.writes.count
 
 
-class Picked(Tensor):
+class Element(Tensor):
+    """What indexing gives where NumPy gives a scalar or a copy."""
+
+    __slots__ = ()
+
+
+class Picked(Element):
     """A copy of some of a variable's elements. It remembers an in-place operator, so that `v[key] += x` is one op."""
 
     __slots__ = ("_key", "_pending", "_picked_at", "_source")

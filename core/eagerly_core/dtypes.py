@@ -142,6 +142,8 @@ def _to_strings(objects: Array) -> Array:
     return strings.reshape(objects.shape)
 
 
-def as_text(strings: Array) -> Array:
-    """An array of `string` with `str` elements. Bytes that are not UTF-8 are escaped, and `to_array` restores them."""
-    return np.array([each.decode(errors="surrogateescape") for each in strings.flat], object).reshape(strings.shape)
+def for_users(array: Array) -> Array:
+    """An array as users see it, with strings as `str`. Bytes that are not UTF-8 are escaped; `to_array` undoes it."""
+    if not array.dtype.hasobject:
+        return array
+    return np.array([each.decode(errors="surrogateescape") for each in array.flat], object).reshape(array.shape)

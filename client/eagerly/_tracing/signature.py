@@ -54,7 +54,7 @@ def as_value(given: Any, dtype: DType | None = None) -> Value:
 def describe(nest: Any, values: list[Value], pass_variables: bool) -> Any:
     """A hashable key for the arguments. Those that become parameters are added to `values`."""
     kind = type(nest)
-    if kind is Tensor:
+    if isinstance(nest, Tensor):
         value = nest._value
     elif isinstance(nest, tuple | list):
         return (kind, *[describe(item, values, pass_variables) for item in nest])

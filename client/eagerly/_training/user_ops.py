@@ -11,7 +11,7 @@ import numpy as np
 
 from eagerly._tensor import Operand, Tensor, raw_ops
 from eagerly._training.transforms import or_zeros
-from eagerly._training.variable import check_fits
+from eagerly._training.variable import check_fits, fitting
 from eagerly_core import dtypes
 from eagerly_core.dtypes import DType
 from eagerly_core.errors import EagerlyError, InvalidArgumentError, as_error
@@ -108,14 +108,18 @@ def checked_terms(terms: Sequence[Any], inputs: Sequence[Tensor], what: str) -> 
         raise InvalidArgumentError(
             f"{what} returned {len(terms)} values for {len(inputs)} inputs; return a tensor or None for each"
         )
+    checked = list(terms)
     for position, (term, value) in enumerate(zip(terms, inputs, strict=True)):
-        if isinstance(term, Operand):
-            check_fits(term, value._spec.held or value._spec, f"{what} for input {position}")
+        expected = value._spec.held or value._spec
+        if isinstance(term, Tensor):
+            checked[position] = Tensor(fitting(term, expected, f"{what} for input {position}"))
+        elif isinstance(term, Operand):
+            check_fits(term, expected, f"{what} for input {position}")
         elif term is not None:
             raise InvalidArgumentError(
-                f"{what} returned a {type(term).__name__} for input {position}; write it in eagerly's ops, not NumPy's"
+                f"{what} returned a {type(term).__name__} for input {position}; compute it from the tensors given"
             )
-    return terms
+    return checked
 
 
 def _weak_scalars(inputs: Sequence[Any]) -> Sequence[Any]:
@@ -252,6 +256,6 @@ class _UserOp(Op):
 
 
 def _read_only(array: Any) -> Any:
-    view = np.asarray(array).view()
+    view = dtypes.for_users(np.asarray(array)).view()
     view.flags.writeable = False
     return view

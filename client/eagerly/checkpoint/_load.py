@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
 
-from eagerly_core import fs
+from eagerly_core import dtypes, fs
 from eagerly_core.checkpoint.directory import open_checkpoint
 from eagerly_core.checkpoint.reader import Reader
 from eagerly_core.dtypes import Array, DType
@@ -24,11 +24,11 @@ class Checkpoint(Mapping[str, Array]):
         self.dtypes: Mapping[str, DType] = MappingProxyType({name: each.dtype for name, each in readable})
 
     def __getitem__(self, name: str) -> Array:
-        return self._reader.read(name)
+        return dtypes.for_users(self._reader.read(name))
 
     def get(self, name: str, default: Any = None, /) -> Any:
         # A failed look-up searches all the names for a hint, which would be wasted here.
-        return self._reader.read(name) if name in self.shapes else default
+        return self[name] if name in self.shapes else default
 
     def __contains__(self, name: object) -> bool:
         return name in self.shapes
@@ -51,7 +51,7 @@ def load(path: fs.PathLike) -> Checkpoint:
     For v1 it may also be a file, one of its shards, or a pattern with `*` or `?`. In a directory, the latest is what
     its `checkpoint` file names, or without that file the highest step.
 
-    Partitioned variables are read whole, strings as arrays of bytes, and quantized types as their integers. Tensors
+    Partitioned variables are read whole, strings as arrays of `str`, and quantized types as their integers. Tensors
     of a dtype that eagerly lacks, such as an iterator's state, are left out. An index compressed with Snappy needs
     pyarrow, and big-endian checkpoints are refused.
     """

@@ -11,7 +11,7 @@ from eagerly._composite.parallel import ParallelDevice
 from eagerly._operands import as_float, cast_value
 from eagerly._runtime import dispatch
 from eagerly._runtime.backend import CUSTOM_PULL, Value
-from eagerly._tensor import Operand, Tensor, View, raw_ops
+from eagerly._tensor import Operand, Tensor, raw_ops
 from eagerly._training import nests
 from eagerly._training.shared_loss import SAME_FOR_ALL
 from eagerly._views import beside
@@ -51,7 +51,7 @@ def _checked(kind: str, timeout: Any, *options: Any) -> Attrs:
 
 def run(x: Any, request: Attrs, group: Group | None) -> Any:
     kind = request[0][1]
-    if group is None and type(x) is list and x and set(map(type, x)) <= {Tensor, View}:
+    if group is None and type(x) is list and x and all(isinstance(each, Tensor) for each in x):
         values = [each._value for each in x]
         if max([value.backend.pull for value in values]) < CUSTOM_PULL:
             return list(map(Tensor, _execute(values, len(values), request)))
