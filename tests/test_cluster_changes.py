@@ -1,6 +1,10 @@
 """Setting and updating a context's cluster."""
 
+import contextlib
+import json
+import select
 import socket
+import socketserver
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -190,3 +194,69 @@ def test_a_client_can_be_a_task_of_a_standalone_coordinators_cluster(coordinator
         assert context.tasks() == ["/job:chief/replica:0/task:0", *TASKS[:3]]
         x = eg.ones(2)
         assert (x.device.task, x.to_device(T1).to_device(x.device).numpy().sum()) == (context.tasks()[0], 2)
+
+
+@contextlib.contextmanager
+def gateway(target):
+    """A port that leads to `target` while `is_open` is set, and otherwise drops each connection."""
+    is_open, stopped = threading.Event(), threading.Event()
+
+    class Forward(socketserver.BaseRequestHandler):
+        def handle(self):
+            with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", target)) as onward:
+                other = {self.request: onward, onward: self.request}
+                while is_open.is_set() and not stopped.is_set():
+                    for ready in select.select(list(other), [], [], 0.05)[0]:
+                        if not (data := ready.recv(1 << 16)):
+                            return
+                        other[ready].sendall(data)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Forward) as server, ThreadPoolExecutor(1) as pool:
+        pool.submit(server.serve_forever, 0.05)
+        is_open.set()
+        try:
+            yield f"127.0.0.1:{server.server_address[1]}", is_open
+        finally:
+            stopped.set()
+            server.shutdown()
+
+
+@pytest.mark.parametrize("route", ["direct", "relay"])
+def test_workers_that_have_not_yet_rejoined_a_restarted_coordinator_keep_their_state(route):
+    port = free_port()
+    with contextlib.ExitStack() as stack:
+        way, is_open = stack.enter_context(gateway(port))
+        first = stack.enter_context(serving("coordinator", "--listen", f"127.0.0.1:{port}"))
+        stack.enter_context(serving("worker", "--listen", "127.0.0.1:0", "--coordinator", way))
+        context = stack.enter_context(eg.connect(first.address, route=route, failure_timeout=30))
+        context.wait_for_workers(1)
+        steps = eg.Variable(0)
+        trainer = eg.elastic.Trainer(context, steps, check_every=0)
+        trainer.step(lambda: steps.assign_add(1))
+
+        is_open.clear()
+        first.kill()
+        first.wait()
+        stack.enter_context(serving("coordinator", "--listen", first.address))
+        timer = threading.Timer(2.5, is_open.set)  # Longer than a new coordinator waits for workers.
+        timer.start()
+        count = 1
+        while not is_open.is_set():
+            trainer.step(lambda: steps.assign_add(1))
+            count += 1
+        timer.join()
+        assert (trainer.read(), context.recover()) == (count, TASKS[:1])
+
+
+def test_training_goes_on_while_the_coordinator_is_down(own, tmp_path):
+    (tmp_path / "cluster.json").write_text(json.dumps(own.server_def.jobs))
+    arguments = ("coordinator", "--listen", "127.0.0.1:0", "--server-def", tmp_path / "cluster.json")
+    with (
+        serving(*arguments, env={"EAGERLY_TOKEN": own.token}) as coordinator,
+        eg.connect(coordinator.address, token=own.token, route="direct", failure_timeout=3) as context,
+    ):
+        steps = eg.Variable(0)
+        trainer = eg.elastic.Trainer(context, steps, check_every=0)
+        coordinator.kill()
+        trainer.step(lambda: steps.assign_add(1))
+        assert (trainer.read(), len(trainer.replicas)) == (1, 4)

@@ -15,6 +15,7 @@ import eagerly as eg
 from collective_answers import expected
 from eagerly.collectives import Group, all_reduce
 from eagerly.errors import CancelledError, DeadlineExceededError, InvalidArgumentError, UnavailableError
+from faults import freeze
 from support import LOCAL, T0, T1, T2, TASKS, free_port
 
 PEER = """
@@ -226,3 +227,75 @@ def test_a_member_that_is_lost_during_the_wait_is_noticed_among_several_that_are
                 result.numpy()
         finally:
             os.kill(cluster.pids[TASKS[2]], signal.SIGKILL)
+
+
+DOOMED = """
+import json, sys
+import eagerly as eg
+
+jobs, token, key, size, met = json.loads(sys.argv[1])
+ctx = eg.connect(jobs, token=token)
+group = eg.collectives.Group(key, size, 0)
+with eg.device("/job:worker/task:0"):
+    totals = [eg.collectives.all_reduce(eg.asarray(1000), group=group) for _ in range(met + 2)]
+    eg.asarray(0).item()
+print(flush=True)
+totals[-1].item()
+"""
+
+
+@contextlib.contextmanager
+def waiting_client(cluster, key, size, met=0):
+    """A process with rank 0 on task 0. It has queued two calls more than the `met` that it will get through."""
+    arguments = json.dumps([cluster.server_def.jobs, cluster.token, key, size, met])
+    with subprocess.Popen([sys.executable, "-c", DOOMED, arguments], stdout=subprocess.PIPE) as process:
+        try:
+            process.stdout.readline()
+            yield process
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize(("fault", "size"), [(signal.SIGKILL, 2), (signal.SIGKILL, 3), (signal.SIGSTOP, 2)])
+def test_the_next_job_meets_nothing_that_a_dead_client_left(cluster, key, fault, size):
+    with waiting_client(cluster, key, size) as doomed:
+        freeze(doomed.pid)  # To its worker, this looks like the death of its machine.
+        if fault == signal.SIGKILL:
+            doomed.kill()
+        for devices in ([T0, T1], [T2, T1]):
+            with opened(lambda: eg.connect(cluster), devices) as clients:
+                groups = [Group(key, 2, rank) for rank in (0, 1)]
+                with pytest.raises(DeadlineExceededError, match="member 0 of group"):
+                    all_reduce(clients[1].put(1), group=Group(key, 2, 1), timeout=0.2).item()
+                for step in range(3):
+                    totals = [all_reduce(clients[r].put(step + r), group=groups[r], timeout=20) for r in (1, 0)]
+                    assert [total.item() for total in totals] == [2 * step + 1] * 2
+
+
+def test_a_survivor_meets_the_replacement_of_a_dead_member_and_not_its_last_calls(cluster, key):
+    with opened(lambda: eg.connect(cluster), [T0, T1]) as (replacement, survivor):
+        group = Group(key, 2, 1)
+        with waiting_client(cluster, key, 2, met=1):
+            assert all_reduce(survivor.put(1), group=group).item() == 1001
+        totals = [
+            all_reduce(survivor.put(2), group=Group(key, 2, 1)),
+            all_reduce(replacement.put(3), group=Group(key, 2, 0)),
+        ]
+        assert [total.item() for total in totals] == [5, 5]
+
+
+@pytest.mark.parametrize("then", [1, 2], ids=["repeats", "goes on"])
+def test_a_late_member_meets_a_repeated_call_but_not_the_next(clients, key, then):
+    groups = [Group(key, 2, rank) for rank in (0, 1)]
+
+    def call(rank, step, timeout=20):
+        return all_reduce(clients[rank].put(step * 10**rank), group=groups[rank], timeout=timeout)
+
+    with pytest.raises(DeadlineExceededError):
+        call(0, 1, timeout=0.1).item()
+    waiting = call(0, then)
+    if then == 2:
+        with pytest.raises(DeadlineExceededError, match="too late"):
+            call(1, 1).item()
+    assert [call(1, then).item(), waiting.item()] == [11 * then] * 2
+    assert [total.item() for total in [call(0, 3), call(1, 3)]] == [33, 33]

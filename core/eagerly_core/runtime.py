@@ -83,6 +83,14 @@ class Runtime:
         """Waits for what the watched worker posts here under `key`, or for its death."""
         raise FailedPreconditionError("only a task of a cluster can exchange values with other clients")
 
+    def client_is_connected(self) -> bool:
+        """False from the moment that the client's process ends, long before its lease does."""
+        return True
+
+    def call_client(self) -> Callable[[float], bool]:
+        """Asks the client for a sign of life. The result waits up to some seconds, and says whether one has come."""
+        return lambda seconds: True
+
     def check_cancelled(self) -> None:
         """Raises if the running op should stop. A kernel that loops calls this as it goes."""
 

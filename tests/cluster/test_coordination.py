@@ -15,7 +15,7 @@ from eagerly import errors
 from eagerly._cluster.coordination import Coordination
 from eagerly_core.transport.rpc import Server
 from eagerly_core.transport.security import Security
-from eagerly_protos.v1.coordination_pb2 import ArriveRequest
+from eagerly_protos.v1.coordination_pb2 import ArriveRequest, ArriveResponse
 from eagerly_server.coordination import add_to, barriers, keys, service
 from eagerly_server.coordination.agents import Agents
 from support import TASKS, eventually, free_port
@@ -337,3 +337,48 @@ def test_a_silent_caller_is_withdrawn_and_a_failure_is_forgotten():
     assert "timed out" in arrive(2, now=20, renewal=True).error.message
     assert arrive(3, now=20 + barriers.EXPIRED_SECONDS) is None
     assert arrive(4, now=21 + barriers.EXPIRED_SECONDS).HasField("released")
+
+
+def test_a_caller_whose_machine_has_died_does_not_fill_a_barrier():
+    logic = barriers.Barriers(Agents())
+
+    def arrive(ticket, now):
+        logic.arrive(ArriveRequest(name="b", size=2, caller=str(ticket), ticket=ticket, timeout_seconds=1000), now)
+        return logic.collect(ticket, now)
+
+    assert (arrive(1, now=0), arrive(2, now=4)) == (None, None)
+    assert arrive(3, now=5).HasField("released") and logic.collect(2, 5).HasField("released")
+    # Had it only been waiting, it would be asked to come again, and would then count.
+    assert (arrive(4, now=6), logic.collect(1, 6)) == (None, ArriveResponse())
+    assert arrive(1, now=6).HasField("released") and logic.collect(4, 6).HasField("released")
+
+
+KILLED = """
+import contextlib, os, sys
+from eagerly._cluster.coordination import Coordination, Security
+client = Coordination(sys.argv[1], Security(), sys.argv[2], lambda: sys.argv[2:])
+client.connect()
+client.set("run/leader", "dead")
+client.increment("run/rank")
+with contextlib.suppress(Exception):
+    client.barrier("ready", size=2, timeout=0)
+os.kill(os.getpid(), 9)
+"""
+
+
+@pytest.mark.parametrize("survivor", [False, True], ids=["the next job", "the same job"])
+def test_what_a_killed_client_left_lasts_as_long_as_its_job(host, survivor):
+    first = host.client()
+    first.set("config", "kept")
+    if not survivor:
+        first._close()
+    subprocess.run([sys.executable, "-c", KILLED, host.server.address, *TASKS])
+    eventually(lambda: host.service._dead)
+    client = host.client(0)
+    if survivor:
+        assert client.list() == {"config": "kept", "run/leader": "dead", "run/rank": "1"}
+        return
+    assert (client.list(), client.increment("run/rank")) == ({"config": "kept"}, 1)
+    client.connect()
+    client.check()
+    list(host.pool.map(lambda each: each.barrier("ready", size=2), [client, host.client()]))

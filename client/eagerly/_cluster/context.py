@@ -30,6 +30,7 @@ from eagerly_core.errors import (
     EagerlyError,
     FailedPreconditionError,
     InvalidArgumentError,
+    UnavailableError,
     UnimplementedError,
     from_status,
 )
@@ -178,34 +179,50 @@ class Context:
         """
         with self._change(needs_cluster=True):
             self._table.drain()
-            view, slow = self._at_least(min_workers, timeout, drained=True)
-            self._adopt(view, keep=slow)
+            view, healthy = self._at_least(min_workers, timeout, drained=True)
+            self._adopt(view, keep=healthy)
             for status in self._router.errors.listed():
                 self._router.errors.see(status)
             self._router.forgive(0)
             return self.tasks()
 
     def _at_least(self, count: int, timeout: float | None, drained: bool = False) -> tuple[View, set[str]]:
-        """Waits for `count` live tasks. Returns those that answered the coordinator, and those that were too slow."""
+        """Waits for `count` live tasks. Returns those that the coordinator reached, and those that it missed."""
         _require(isinstance(count, int) and count >= 0, "the number of workers is an int from 0", count)
         limit = self._source.timeout if timeout is None else seconds(timeout)
         deadline, cancellations = time.monotonic() + limit, self._router.cancellations
         while True:
-            view = self._source.live()
-            slow = self._too_slow_for(view) if drained else set()
-            if len(view.members) + len(slow) >= count:
-                return view, slow
+            view, missed = self._live_and_missed() if drained else (self._source.live(), set())
+            if len(alive := view.members.keys() | missed) >= count:
+                return view, missed
             self._check_open()
             self._router.check_not_cancelled(cancellations)
             if time.monotonic() >= deadline:
-                alive = ", ".join(sorted([*view.members, *slow], key=parse_task)) or "none"
-                raise DeadlineExceededError(f"waited {limit:g} s for {count} workers; those alive are: {alive}")
+                named = ", ".join(sorted(alive, key=parse_task)) or "none"
+                raise DeadlineExceededError(f"waited {limit:g} s for {count} workers; those alive are: {named}")
             time.sleep(_POLL_SECONDS)
 
-    def _too_slow_for(self, view: View) -> set[str]:
-        """A task whose link has just been drained is alive, even if it was too slow for the coordinator's question."""
-        silent = {link.task for link in list(self._router.links)} - view.members.keys()
-        return silent and silent & self._source.still_listed() & self._table.members.keys()
+    def _live_and_missed(self) -> tuple[View, set[str]]:
+        """A task whose link has just been drained is alive, and keeps its name unless it was taken out on purpose.
+
+        The coordinator may have found it too slow, be cut off from it, be down, or have restarted and not know it yet.
+        """
+        members = self._table.members
+        healthy = [members[link.task] for link in list(self._router.links) if link.task in members]
+        try:
+            view = self._source.live()
+        except UnavailableError:
+            if not healthy:
+                raise
+            return View(0, {}), {task for task, member in members.items() if self._table.is_current(member)}
+        listed = {(each.task, each.incarnation) for each in view.members.values()}
+        absent = [each for each in healthy if (each.task, each.incarnation) not in listed]
+        missed = self._source.not_dismissed(absent) if absent else set()
+        # One that has rejoined under another name must not be taken in twice.
+        kept = {members[task].incarnation for task in missed}
+        return View(
+            view.number, {task: each for task, each in view.members.items() if each.incarnation not in kept}
+        ), missed
 
     def _attach(self, target: Any, job: str | None, task: int | None) -> None:
         with self._change():

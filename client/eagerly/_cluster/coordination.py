@@ -69,6 +69,8 @@ class Coordination:
         self._cursor: pb.Cursor | None = None
         self._lock = threading.RLock()  # Held for each change of the agent's state.
         self._heart: _Heart | None = None
+        self._attendance: Any = None  # The open call by which the service knows that this client lives.
+        self._attending = threading.RLock()
 
     def set(self, key: str, value: str | bytes, *, overwrite: bool = False) -> None:
         """Stores text or bytes. Raises AlreadyExistsError if the key has a value, unless `overwrite`."""
@@ -77,7 +79,7 @@ class Coordination:
         data = _encode(value) if isinstance(value, str) else bytes(value)
         check_size("a value", len(data), MAX_VALUE_BYTES)
         entry = pb.Entry(key=_name(key), value=data, text=isinstance(value, str))
-        self._call("Set", pb.SetRequest(entry=entry, overwrite=overwrite))
+        self._call("Set", pb.SetRequest(entry=entry, overwrite=overwrite, client=self._agent.incarnation))
 
     def get(self, key: str, *, timeout: float | None = DEFAULT_TIMEOUT) -> str | bytes:
         """Waits for the key, and returns its value as it was set."""
@@ -103,7 +105,8 @@ class Coordination:
 
     def increment(self, key: str, amount: int = 1) -> int:
         """Atomically adds to a counter, which starts from 0, and returns the sum. `get` gives it as text."""
-        request = pb.IncrementRequest(key=_name(key), amount=_integer("amount", amount, -(2**63), 2**63 - 1))
+        amount = _integer("amount", amount, -(2**63), 2**63 - 1)
+        request = pb.IncrementRequest(key=_name(key), amount=amount, client=self._agent.incarnation)
         return int(self._call("Increment", request).value)
 
     def barrier(
@@ -207,6 +210,9 @@ class Coordination:
         if self.state == "connected":
             self._unregister()
         self._closed = True
+        if self._attendance is not None:
+            with contextlib.suppress(EagerlyError):
+                self._stub.call("Leave", self._agent, 1)
         self._stub.close()
         with self._lock:
             heart, self._heart = self._heart, None
@@ -271,6 +277,7 @@ class Coordination:
         if self._closed or os.getpid() != self._pid:
             raise FailedPreconditionError("the context is closed, or belongs to the process that this one forked from")
         try:
+            self._attend(reply)
             if not wait:
                 return self._stub.call(method, request, reply)
             return self._until_cancelled(self._stub.future(method, request, wait + reply))
@@ -281,6 +288,22 @@ class Coordination:
                 message = f"the coordination service at {self._stub.address} is unreachable ({cause(error)})"
                 raise UnavailableError(message) from None
             raise
+
+    def _attend(self, timeout: float) -> None:
+        with self._attending:
+            if self._attendance is not None and not self._attendance.done():
+                return
+            call = self._stub.stream("Attend", iter([self._agent.SerializeToString()]))
+            timer = threading.Timer(timeout, call.cancel)
+            try:
+                timer.start()
+                next(call)
+                self._attendance = call
+            except grpc.RpcError as failure:
+                late = DeadlineExceededError("it did not answer")
+                raise late if call.cancelled() else rpc_error(failure, self._stub.address) from None
+            finally:
+                timer.cancel()
 
     def _until_cancelled(self, call: Any) -> Any:
         try:

@@ -1,11 +1,12 @@
 """Where a context learns who is in its cluster: from a coordinator of its own, or a standalone one."""
 
+import contextlib
 import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from eagerly._cluster.hosted import HostedTask
-from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.errors import InvalidArgumentError, UnavailableError
 from eagerly_core.names import task_name
 from eagerly_core.server_def import ServerDef
 from eagerly_core.transport.addresses import split_address
@@ -99,12 +100,15 @@ class ClusterSource:
         self._follow_managed()
         return self._embedded.live(self._probe_seconds)
 
-    def still_listed(self) -> set[str]:
-        """The tasks that belong to the cluster, whether or not they answer at this moment."""
+    def not_dismissed(self, members: Iterable[Member]) -> set[str]:
+        """The tasks of those members that nobody has taken out of the cluster, whether or not they answer now."""
         if self._standalone is None:
-            return set(self._applied.tasks if self._applied else ())
-        tasks = self._standalone.describe(self._probe_seconds).tasks
-        return {each.member.task for each in tasks if each.state == "alive"}
+            return {each.task for each in members} & (self._applied.tasks.keys() if self._applied else set())
+        dismissed = set()
+        with contextlib.suppress(UnavailableError):
+            description = self._standalone.describe(self._probe_seconds)
+            dismissed = {(each.task, each.incarnation) for each in description.dismissed}
+        return {each.task for each in members if (each.task, each.incarnation) not in dismissed}
 
     def follow(self, view: View, own_context: int | None) -> bool:
         """Takes note of the view that the context has adopted. Returns whether coordination has moved."""

@@ -25,9 +25,11 @@ class Group:
       `eg.function` the function waits.
     - Keep the same object: its first call is announced to every task of the cluster, and later ones only to the
       members. If a key's members change, each must make a new `Group`.
-    - A call that times out or is cancelled is withdrawn, as if it had never been made, and so are those queued behind
-      it under that key. A member that was only late therefore meets the others' next call. After a timeout, repeat
-      the call or go on under a new key.
+    - A first call meets only once every member's client has answered its worker, so it never meets a call that a
+      dead client left behind.
+    - A call that times out or is cancelled is withdrawn, and so are those queued behind it under that key. After a
+      timeout, a call with the same tensors counts as that call again, and meets a member that was only late. One with
+      other tensors counts as the next, and the late member's call raises DeadlineExceededError, so all stay in step.
     - The members of a group smaller than the cluster are not known until its first call has met. Give that call a
       timeout, since a task that died before arriving cannot be told from one that was never a member.
     """

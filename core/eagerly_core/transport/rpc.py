@@ -39,6 +39,13 @@ _COMMON_OPTIONS: dict[str, Any] = {
     "grpc.experimental.tcp_read_chunk_size": 1 << 20,
     "grpc.experimental.tcp_max_read_chunk_size": 4 << 20,
 }
+_SERVER_OPTIONS = _COMMON_OPTIONS | {
+    "grpc.so_reuseport": 0,
+    # A machine that dies closes no connection, so only pings end its calls.
+    "grpc.keepalive_time_ms": 20_000,
+    "grpc.keepalive_timeout_ms": 40_000,
+    "grpc.http2.max_pings_without_data": 0,
+}
 _CHANNEL_OPTIONS = _COMMON_OPTIONS | {
     "grpc.enable_http_proxy": 0,
     # With the shared pool, a new channel inherits the back-off of an old one to the same address.
@@ -203,11 +210,10 @@ class Server:
         self._services = [_HEALTH]
         # Every open stream holds a thread, so calls past the pool's size are refused and not left to starve.
         self._threads = ThreadPoolExecutor(MOST_CALLS, "eagerly-rpc")
-        merged = _COMMON_OPTIONS | {"grpc.so_reuseport": 0}
         self._server = grpc.server(
             self._threads,
             interceptors=[_Authenticator(security)],
-            options=list(merged.items()),
+            options=list(_SERVER_OPTIONS.items()),
             maximum_concurrent_rpcs=MOST_CALLS,
         )
         self._health = health.HealthServicer()

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from eagerly_protos.v1 import worker_pb2 as eagerly__protos_dot_v1_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$eagerly_protos/v1/coordination.proto\x12\neagerly.v1\x1a\x1e\x65\x61gerly_protos/v1/worker.proto\"\x12\n\x10\x43oordinationDone\"1\n\x05\x45ntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c\x12\x0c\n\x04text\x18\x03 \x01(\x08\"-\n\x07\x45ntries\x12\"\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x11.eagerly.v1.Entry\"A\n\nSetRequest\x12 \n\x05\x65ntry\x18\x01 \x01(\x0b\x32\x11.eagerly.v1.Entry\x12\x11\n\toverwrite\x18\x02 \x01(\x08\"/\n\nKeyRequest\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x14\n\x0cwait_seconds\x18\x02 \x01(\x01\"/\n\x10IncrementRequest\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0e\n\x06\x61mount\x18\x02 \x01(\x12\"\"\n\x11IncrementResponse\x12\r\n\x05value\x18\x01 \x01(\x12\"*\n\x05\x41gent\x12\x0c\n\x04task\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\x06\"g\n\x0fRegisterRequest\x12 \n\x05\x61gent\x18\x01 \x01(\x0b\x32\x11.eagerly.v1.Agent\x12\x0f\n\x07\x64\x65vices\x18\x02 \x03(\t\x12!\n\x19heartbeat_timeout_seconds\x18\x03 \x01(\x01\"\x1a\n\x06\x43ursor\x12\x10\n\x08position\x18\x01 \x01(\x04\"Y\n\x12ReportErrorRequest\x12 \n\x05\x61gent\x18\x01 \x01(\x0b\x32\x11.eagerly.v1.Agent\x12!\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x12.eagerly.v1.Status\"\x12\n\x10GetAgentsRequest\"@\n\nAgentState\x12\x0f\n\x07\x64\x65vices\x18\x01 \x03(\t\x12!\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x12.eagerly.v1.Status\"\x89\x01\n\x0b\x41gentStates\x12\x33\n\x06\x61gents\x18\x01 \x03(\x0b\x32#.eagerly.v1.AgentStates.AgentsEntry\x1a\x45\n\x0b\x41gentsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.eagerly.v1.AgentState:\x02\x38\x01\"K\n\x10NextErrorRequest\x12!\n\x05\x61\x66ter\x18\x01 \x01(\x0b\x32\x12.eagerly.v1.Cursor\x12\x14\n\x0cwait_seconds\x18\x02 \x01(\x01\"Z\n\x11NextErrorResponse\x12\"\n\x06\x63ursor\x18\x01 \x01(\x0b\x32\x12.eagerly.v1.Cursor\x12!\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x12.eagerly.v1.Status\"\xfd\x01\n\rArriveRequest\x12,\n\x04kind\x18\x01 \x01(\x0e\x32\x1e.eagerly.v1.ArriveRequest.Kind\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04size\x18\x03 \x01(\r\x12\r\n\x05tasks\x18\x04 \x03(\t\x12\x0e\n\x06\x63\x61ller\x18\x05 \x01(\t\x12\x0e\n\x06ticket\x18\x06 \x01(\x06\x12\x0f\n\x07renewal\x18\x07 \x01(\x08\x12\x17\n\x0ftimeout_seconds\x18\x08 \x01(\x01\x12\x14\n\x0cwait_seconds\x18\t \x01(\x01\"3\n\x04Kind\x12\x0b\n\x07\x42\x41RRIER\x10\x00\x12\r\n\tALL_TASKS\x10\x01\x12\x0f\n\x0b\x41LIVE_TASKS\x10\x02\"^\n\x0e\x41rriveResponse\x12)\n\x08released\x18\x01 \x01(\x0b\x32\x17.eagerly.v1.AgentStates\x12!\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x12.eagerly.v1.Status\"$\n\x14\x43\x61ncelBarrierRequest\x12\x0c\n\x04name\x18\x01 \x01(\t2\xdb\x06\n\x0c\x43oordination\x12;\n\x03Set\x12\x16.eagerly.v1.SetRequest\x1a\x1c.eagerly.v1.CoordinationDone\x12\x32\n\x03Get\x12\x16.eagerly.v1.KeyRequest\x1a\x13.eagerly.v1.Entries\x12\x33\n\x04List\x12\x16.eagerly.v1.KeyRequest\x1a\x13.eagerly.v1.Entries\x12>\n\x06\x44\x65lete\x12\x16.eagerly.v1.KeyRequest\x1a\x1c.eagerly.v1.CoordinationDone\x12H\n\tIncrement\x12\x1c.eagerly.v1.IncrementRequest\x1a\x1d.eagerly.v1.IncrementResponse\x12;\n\x08Register\x12\x1b.eagerly.v1.RegisterRequest\x1a\x12.eagerly.v1.Cursor\x12\x32\n\tHeartbeat\x12\x11.eagerly.v1.Agent\x1a\x12.eagerly.v1.Status\x12K\n\x0bReportError\x12\x1e.eagerly.v1.ReportErrorRequest\x1a\x1c.eagerly.v1.CoordinationDone\x12=\n\nUnregister\x12\x11.eagerly.v1.Agent\x1a\x1c.eagerly.v1.CoordinationDone\x12\x42\n\tGetAgents\x12\x1c.eagerly.v1.GetAgentsRequest\x1a\x17.eagerly.v1.AgentStates\x12H\n\tNextError\x12\x1c.eagerly.v1.NextErrorRequest\x1a\x1d.eagerly.v1.NextErrorResponse\x12?\n\x06\x41rrive\x12\x19.eagerly.v1.ArriveRequest\x1a\x1a.eagerly.v1.ArriveResponse\x12O\n\rCancelBarrier\x12 .eagerly.v1.CancelBarrierRequest\x1a\x1c.eagerly.v1.CoordinationDoneb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$eagerly_protos/v1/coordination.proto\x12\neagerly.v1\x1a\x1e\x65\x61gerly_protos/v1/worker.proto\"\x12\n\x10\x43oordinationDone\"1\n\x05\x45ntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c\x12\x0c\n\x04text\x18\x03 \x01(\x08\"-\n\x07\x45ntries\x12\"\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x11.eagerly.v1.Entry\"Q\n\nSetRequest\x12 \n\x05\x65ntry\x18\x01 \x01(\x0b\x32\x11.eagerly.v1.Entry\x12\x11\n\toverwrite\x18\x02 \x01(\x08\x12\x0e\n\x06\x63lient\x18\x03 \x01(\x06\"/\n\nKeyRequest\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x14\n\x0cwait_seconds\x18\x02 \x01(\x01\"?\n\x10IncrementRequest\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0e\n\x06\x61mount\x18\x02 \x01(\x12\x12\x0e\n\x06\x63lient\x18\x03 \x01(\x06\"\"\n\x11IncrementResponse\x12\r\n\x05value\x18\x01 \x01(\x12\"*\n\x05\x41gent\x12\x0c\n\x04task\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\x06\"g\n\x0fRegisterRequest\x12 \n\x05\x61gent\x18\x01 \x01(\x0b\x32\x11.eagerly.v1.Agent\x12\x0f\n\x07\x64\x65vices\x18\x02 \x03(\t\x12!\n\x19heartbeat_timeout_seconds\x18\x03 \x01(\x01\"\x1a\n\x06\x43ursor\x12\x10\n\x08position\x18\x01 \x01(\x04\"Y\n\x12ReportErrorRequest\x12 \n\x05\x61gent\x18\x01 \x01(\x0b\x32\x11.eagerly.v1.Agent\x12!\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x12.eagerly.v1.Status\"\x12\n\x10GetAgentsRequest\"@\n\nAgentState\x12\x0f\n\x07\x64\x65vices\x18\x01 \x03(\t\x12!\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x12.eagerly.v1.Status\"\x89\x01\n\x0b\x41gentStates\x12\x33\n\x06\x61gents\x18\x01 \x03(\x0b\x32#.eagerly.v1.AgentStates.AgentsEntry\x1a\x45\n\x0b\x41gentsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.eagerly.v1.AgentState:\x02\x38\x01\"K\n\x10NextErrorRequest\x12!\n\x05\x61\x66ter\x18\x01 \x01(\x0b\x32\x12.eagerly.v1.Cursor\x12\x14\n\x0cwait_seconds\x18\x02 \x01(\x01\"Z\n\x11NextErrorResponse\x12\"\n\x06\x63ursor\x18\x01 \x01(\x0b\x32\x12.eagerly.v1.Cursor\x12!\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x12.eagerly.v1.Status\"\xfd\x01\n\rArriveRequest\x12,\n\x04kind\x18\x01 \x01(\x0e\x32\x1e.eagerly.v1.ArriveRequest.Kind\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04size\x18\x03 \x01(\r\x12\r\n\x05tasks\x18\x04 \x03(\t\x12\x0e\n\x06\x63\x61ller\x18\x05 \x01(\t\x12\x0e\n\x06ticket\x18\x06 \x01(\x06\x12\x0f\n\x07renewal\x18\x07 \x01(\x08\x12\x17\n\x0ftimeout_seconds\x18\x08 \x01(\x01\x12\x14\n\x0cwait_seconds\x18\t \x01(\x01\"3\n\x04Kind\x12\x0b\n\x07\x42\x41RRIER\x10\x00\x12\r\n\tALL_TASKS\x10\x01\x12\x0f\n\x0b\x41LIVE_TASKS\x10\x02\"^\n\x0e\x41rriveResponse\x12)\n\x08released\x18\x01 \x01(\x0b\x32\x17.eagerly.v1.AgentStates\x12!\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x12.eagerly.v1.Status\"$\n\x14\x43\x61ncelBarrierRequest\x12\x0c\n\x04name\x18\x01 \x01(\t2\xd2\x07\n\x0c\x43oordination\x12;\n\x06\x41ttend\x12\x11.eagerly.v1.Agent\x1a\x1c.eagerly.v1.CoordinationDone0\x01\x12\x38\n\x05Leave\x12\x11.eagerly.v1.Agent\x1a\x1c.eagerly.v1.CoordinationDone\x12;\n\x03Set\x12\x16.eagerly.v1.SetRequest\x1a\x1c.eagerly.v1.CoordinationDone\x12\x32\n\x03Get\x12\x16.eagerly.v1.KeyRequest\x1a\x13.eagerly.v1.Entries\x12\x33\n\x04List\x12\x16.eagerly.v1.KeyRequest\x1a\x13.eagerly.v1.Entries\x12>\n\x06\x44\x65lete\x12\x16.eagerly.v1.KeyRequest\x1a\x1c.eagerly.v1.CoordinationDone\x12H\n\tIncrement\x12\x1c.eagerly.v1.IncrementRequest\x1a\x1d.eagerly.v1.IncrementResponse\x12;\n\x08Register\x12\x1b.eagerly.v1.RegisterRequest\x1a\x12.eagerly.v1.Cursor\x12\x32\n\tHeartbeat\x12\x11.eagerly.v1.Agent\x1a\x12.eagerly.v1.Status\x12K\n\x0bReportError\x12\x1e.eagerly.v1.ReportErrorRequest\x1a\x1c.eagerly.v1.CoordinationDone\x12=\n\nUnregister\x12\x11.eagerly.v1.Agent\x1a\x1c.eagerly.v1.CoordinationDone\x12\x42\n\tGetAgents\x12\x1c.eagerly.v1.GetAgentsRequest\x1a\x17.eagerly.v1.AgentStates\x12H\n\tNextError\x12\x1c.eagerly.v1.NextErrorRequest\x1a\x1d.eagerly.v1.NextErrorResponse\x12?\n\x06\x41rrive\x12\x19.eagerly.v1.ArriveRequest\x1a\x1a.eagerly.v1.ArriveResponse\x12O\n\rCancelBarrier\x12 .eagerly.v1.CancelBarrierRequest\x1a\x1c.eagerly.v1.CoordinationDoneb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,41 +41,41 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ENTRIES']._serialized_start=155
   _globals['_ENTRIES']._serialized_end=200
   _globals['_SETREQUEST']._serialized_start=202
-  _globals['_SETREQUEST']._serialized_end=267
-  _globals['_KEYREQUEST']._serialized_start=269
-  _globals['_KEYREQUEST']._serialized_end=316
-  _globals['_INCREMENTREQUEST']._serialized_start=318
-  _globals['_INCREMENTREQUEST']._serialized_end=365
-  _globals['_INCREMENTRESPONSE']._serialized_start=367
-  _globals['_INCREMENTRESPONSE']._serialized_end=401
-  _globals['_AGENT']._serialized_start=403
-  _globals['_AGENT']._serialized_end=445
-  _globals['_REGISTERREQUEST']._serialized_start=447
-  _globals['_REGISTERREQUEST']._serialized_end=550
-  _globals['_CURSOR']._serialized_start=552
-  _globals['_CURSOR']._serialized_end=578
-  _globals['_REPORTERRORREQUEST']._serialized_start=580
-  _globals['_REPORTERRORREQUEST']._serialized_end=669
-  _globals['_GETAGENTSREQUEST']._serialized_start=671
-  _globals['_GETAGENTSREQUEST']._serialized_end=689
-  _globals['_AGENTSTATE']._serialized_start=691
-  _globals['_AGENTSTATE']._serialized_end=755
-  _globals['_AGENTSTATES']._serialized_start=758
-  _globals['_AGENTSTATES']._serialized_end=895
-  _globals['_AGENTSTATES_AGENTSENTRY']._serialized_start=826
-  _globals['_AGENTSTATES_AGENTSENTRY']._serialized_end=895
-  _globals['_NEXTERRORREQUEST']._serialized_start=897
-  _globals['_NEXTERRORREQUEST']._serialized_end=972
-  _globals['_NEXTERRORRESPONSE']._serialized_start=974
-  _globals['_NEXTERRORRESPONSE']._serialized_end=1064
-  _globals['_ARRIVEREQUEST']._serialized_start=1067
-  _globals['_ARRIVEREQUEST']._serialized_end=1320
-  _globals['_ARRIVEREQUEST_KIND']._serialized_start=1269
-  _globals['_ARRIVEREQUEST_KIND']._serialized_end=1320
-  _globals['_ARRIVERESPONSE']._serialized_start=1322
-  _globals['_ARRIVERESPONSE']._serialized_end=1416
-  _globals['_CANCELBARRIERREQUEST']._serialized_start=1418
-  _globals['_CANCELBARRIERREQUEST']._serialized_end=1454
-  _globals['_COORDINATION']._serialized_start=1457
-  _globals['_COORDINATION']._serialized_end=2316
+  _globals['_SETREQUEST']._serialized_end=283
+  _globals['_KEYREQUEST']._serialized_start=285
+  _globals['_KEYREQUEST']._serialized_end=332
+  _globals['_INCREMENTREQUEST']._serialized_start=334
+  _globals['_INCREMENTREQUEST']._serialized_end=397
+  _globals['_INCREMENTRESPONSE']._serialized_start=399
+  _globals['_INCREMENTRESPONSE']._serialized_end=433
+  _globals['_AGENT']._serialized_start=435
+  _globals['_AGENT']._serialized_end=477
+  _globals['_REGISTERREQUEST']._serialized_start=479
+  _globals['_REGISTERREQUEST']._serialized_end=582
+  _globals['_CURSOR']._serialized_start=584
+  _globals['_CURSOR']._serialized_end=610
+  _globals['_REPORTERRORREQUEST']._serialized_start=612
+  _globals['_REPORTERRORREQUEST']._serialized_end=701
+  _globals['_GETAGENTSREQUEST']._serialized_start=703
+  _globals['_GETAGENTSREQUEST']._serialized_end=721
+  _globals['_AGENTSTATE']._serialized_start=723
+  _globals['_AGENTSTATE']._serialized_end=787
+  _globals['_AGENTSTATES']._serialized_start=790
+  _globals['_AGENTSTATES']._serialized_end=927
+  _globals['_AGENTSTATES_AGENTSENTRY']._serialized_start=858
+  _globals['_AGENTSTATES_AGENTSENTRY']._serialized_end=927
+  _globals['_NEXTERRORREQUEST']._serialized_start=929
+  _globals['_NEXTERRORREQUEST']._serialized_end=1004
+  _globals['_NEXTERRORRESPONSE']._serialized_start=1006
+  _globals['_NEXTERRORRESPONSE']._serialized_end=1096
+  _globals['_ARRIVEREQUEST']._serialized_start=1099
+  _globals['_ARRIVEREQUEST']._serialized_end=1352
+  _globals['_ARRIVEREQUEST_KIND']._serialized_start=1301
+  _globals['_ARRIVEREQUEST_KIND']._serialized_end=1352
+  _globals['_ARRIVERESPONSE']._serialized_start=1354
+  _globals['_ARRIVERESPONSE']._serialized_end=1448
+  _globals['_CANCELBARRIERREQUEST']._serialized_start=1450
+  _globals['_CANCELBARRIERREQUEST']._serialized_end=1486
+  _globals['_COORDINATION']._serialized_start=1489
+  _globals['_COORDINATION']._serialized_end=2467
 # @@protoc_insertion_point(module_scope)

@@ -83,7 +83,10 @@ class SetRequest(google.protobuf.message.Message):
 
     ENTRY_FIELD_NUMBER: builtins.int
     OVERWRITE_FIELD_NUMBER: builtins.int
+    CLIENT_FIELD_NUMBER: builtins.int
     overwrite: builtins.bool
+    client: builtins.int
+    """Its incarnation."""
     @property
     def entry(self) -> global___Entry: ...
     def __init__(
@@ -91,9 +94,10 @@ class SetRequest(google.protobuf.message.Message):
         *,
         entry: global___Entry | None = ...,
         overwrite: builtins.bool = ...,
+        client: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["entry", b"entry"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["entry", b"entry", "overwrite", b"overwrite"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["client", b"client", "entry", b"entry", "overwrite", b"overwrite"]) -> None: ...
 
 global___SetRequest = SetRequest
 
@@ -122,15 +126,18 @@ class IncrementRequest(google.protobuf.message.Message):
 
     KEY_FIELD_NUMBER: builtins.int
     AMOUNT_FIELD_NUMBER: builtins.int
+    CLIENT_FIELD_NUMBER: builtins.int
     key: builtins.str
     amount: builtins.int
+    client: builtins.int
     def __init__(
         self,
         *,
         key: builtins.str = ...,
         amount: builtins.int = ...,
+        client: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["amount", b"amount", "key", b"key"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["amount", b"amount", "client", b"client", "key", b"key"]) -> None: ...
 
 global___IncrementRequest = IncrementRequest
 
@@ -151,13 +158,14 @@ global___IncrementResponse = IncrementResponse
 
 @typing.final
 class Agent(google.protobuf.message.Message):
-    """A client that is a task of the cluster."""
+    """A client."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     TASK_FIELD_NUMBER: builtins.int
     INCARNATION_FIELD_NUMBER: builtins.int
     task: builtins.str
+    """Empty unless it is a task of the cluster."""
     incarnation: builtins.int
     """Random for each start."""
     def __init__(

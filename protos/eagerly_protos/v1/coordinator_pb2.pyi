@@ -185,16 +185,24 @@ class Description(google.protobuf.message.Message):
 
     VIEW_FIELD_NUMBER: builtins.int
     TASKS_FIELD_NUMBER: builtins.int
+    DISMISSED_FIELD_NUMBER: builtins.int
     view: builtins.int
     @property
     def tasks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TaskDescription]: ...
+    @property
+    def dismissed(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Member]:
+        """The latest workers to have left, or to have lost their names to a ServerDef. A worker that is merely not among
+        `tasks` may be one that has yet to rejoin after the coordinator's restart.
+        """
+
     def __init__(
         self,
         *,
         view: builtins.int = ...,
         tasks: collections.abc.Iterable[global___TaskDescription] | None = ...,
+        dismissed: collections.abc.Iterable[global___Member] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["tasks", b"tasks", "view", b"view"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dismissed", b"dismissed", "tasks", b"tasks", "view", b"view"]) -> None: ...
 
 global___Description = Description
 

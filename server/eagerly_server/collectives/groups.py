@@ -1,11 +1,16 @@
 """Collectives of peer clients. Each member is an op in its own context, and they match by key."""
 
+import collections
 import contextlib
 import secrets
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from eagerly_core.checkpoint.writer import checksum_of
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import (
     AbortedError,
@@ -38,12 +43,46 @@ class _Turn:
         self.withdrawn: EagerlyError | None = None
 
 
+class _Past:
+    """What the calls of one `Group` object have left for its next."""
+
+    def __init__(self, group: str) -> None:
+        self.group = group
+        self.members: dict[str, str] = {}  # The session of each task that it last met.
+        self._given_up: list[int] = []  # A checksum of each call that has timed out since, in order.
+
+    def skipped_by(self, call: Callable[[], int]) -> int:
+        """How many of those come before this call. One with the same tensors repeats one, and takes its place."""
+        return [*self._given_up, found := call()].index(found) if self._given_up else 0
+
+    def give_up(self, call: Callable[[], int]) -> None:
+        if (found := call()) not in self._given_up:
+            self._given_up.append(found)
+
+    def meet(self, members: Sequence[Arrival]) -> None:
+        self.members = {member.task: member.session for member in members}
+        del self._given_up[: members[0].skipped + 1]
+
+
 class _Key:
-    def __init__(self) -> None:
-        self.roster = Roster()
+    def __init__(self, roster: Roster) -> None:
+        self.roster = roster
         self.last_turn: _Turn | None = None
-        # The tasks that met last, for the `Group` object that called then.
-        self.members: dict[str, set[str]] = {}
+        self.past = _Past("")
+
+
+class _Rosters:
+    """A worker's rosters. The latest outlive their contexts, since they may hold calls that are meant for the next."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._by_key = weakref.WeakValueDictionary[str, Roster]()
+        self._latest = collections.deque[Roster](maxlen=_IDLE_KEYS_KEPT)
+
+    def open(self, name: str) -> Roster:
+        with self._lock:
+            self._latest.append(roster := self._by_key.setdefault(name, Roster()))
+        return roster
 
 
 class _Keys:
@@ -53,8 +92,8 @@ class _Keys:
         self.session = secrets.token_hex(8)
         self._keys: dict[str, _Key] = {}
 
-    def open(self, name: str) -> _Key:
-        key = self._keys[name] = self._keys.pop(name, _Key())
+    def open(self, name: str, rosters: _Rosters) -> _Key:
+        key = self._keys[name] = self._keys.pop(name, None) or _Key(rosters.open(name))
         oldest_name, oldest = next(iter(self._keys.items()))
         if len(self._keys) > _IDLE_KEYS_KEPT and oldest.last_turn and oldest.last_turn.over.is_set():
             del self._keys[oldest_name]
@@ -76,7 +115,7 @@ class _Wire:
 def _take_turn(runtime: Runtime, attrs: Mapping[str, Any], content: Any, inputs: Sequence[Any]) -> Callable[[], Any]:
     """Joins the key's queue now, and returns the rest of the call, which waits."""
     keys = runtime.state(_Keys)
-    key, turn = keys.open(attrs["key"]), _Turn()
+    key, turn = keys.open(attrs["key"], runtime.host.state(_Rosters)), _Turn()
     before = key.last_turn if key.last_turn and not key.last_turn.over.is_set() else None
     key.last_turn = turn
 
@@ -84,22 +123,32 @@ def _take_turn(runtime: Runtime, attrs: Mapping[str, Any], content: Any, inputs:
         with contextlib.ExitStack() as stack:
             return meet_and_run(stack)
 
+    def checksum() -> int:
+        return hash((request_in(attrs), *(checksum_of(np.asarray(each)) for each in inputs)))
+
     def meet_and_run(stack: contextlib.ExitStack) -> list[Any]:
         try:
             if before is not None:
                 before.over.wait()
-                if before.withdrawn is not None:
-                    # Otherwise this call would meet the one that a late member makes for the call before.
-                    turn.withdrawn = before.withdrawn
-                    raise _afresh(before.withdrawn)
-            known = key.members.get(attrs["group"], attrs["tasks"])
+            past = key.past = key.past if key.past.group == attrs["group"] else _Past(attrs["group"])
+            if before is not None and before.withdrawn is not None:
+                # Otherwise this call would meet the one that a late member makes for the call before.
+                turn.withdrawn = before.withdrawn
+                raise _afresh(before.withdrawn)
+            known = past.members or attrs["tasks"]
             others = zip(attrs["tasks"], attrs["addresses"], strict=True)
             candidates = {task: address for task, address in others if task in known and task != runtime.task}
-            meeting = Meeting(runtime, attrs["key"], key.roster, candidates)
+            meeting = Meeting(runtime, attrs["key"], key.roster, candidates, set(past.members.values()))
             stack.callback(meeting.close)
-            own = Arrival(runtime.task, keys.session, meeting.ticket, attrs["rank"], attrs["size"], content)
+            place = (runtime.task, keys.session, meeting.ticket, attrs["rank"], attrs["size"])
+            own = Arrival(*place, content, past.skipped_by(checksum))
             members = _meet(runtime, meeting, own, attrs, turn)
-            key.members = {attrs["group"]: {member.task for member in members}}
+            past.meet(members)
+            _raise_failed_input(members)
+        except DeadlineExceededError:
+            if turn.withdrawn is not None:
+                key.past.give_up(checksum)
+            raise
         finally:
             turn.over.set()
         views = tuple(from_json(member.content["view"]) for member in members)
@@ -114,7 +163,7 @@ def _take_turn(runtime: Runtime, attrs: Mapping[str, Any], content: Any, inputs:
 
 
 def _meet(runtime: Runtime, meeting: Meeting, own: Arrival, attrs: Mapping[str, Any], turn: _Turn) -> list[Arrival]:
-    """The members, by rank, if all have come with their tensors."""
+    """The members, by rank, if all have come."""
     try:
         present, decided = meeting.attend(own, attrs["timeout"] or None)
         if not decided:
@@ -136,12 +185,15 @@ def _meet(runtime: Runtime, meeting: Meeting, own: Arrival, attrs: Mapping[str, 
         )
         _tell(runtime, meeting, [each.task for each in present], dispute)
         raise dispute
-    for each in present:
+    return present
+
+
+def _raise_failed_input(members: Iterable[Arrival]) -> None:
+    for each in members:
         if "failure" in each.content:
             code, message, *origin = each.content["failure"]
             where = dict(zip(("task", "op", "device", "source"), origin, strict=True))
             raise error_class(code)(f"the input of member {each.rank} failed: {message}", **where)
-    return present
 
 
 def _tell(runtime: Runtime, meeting: Meeting, tasks: Iterable[str], error: EagerlyError) -> None:

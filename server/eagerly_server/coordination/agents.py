@@ -6,7 +6,7 @@ AbortedError too, and takes its place by connecting again.
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from eagerly_core.errors import (
@@ -78,6 +78,9 @@ class Agents:
     def unregister(self, task: str, incarnation: int) -> None:
         if task in self.by_task and self.by_task[task].incarnation == incarnation:
             del self.by_task[task]
+
+    def forget(self, dead: Collection[int]) -> None:
+        self.by_task = {task: agent for task, agent in self.by_task.items() if agent.incarnation not in dead}
 
     def tick(self, now: float) -> None:
         for task, agent in self.by_task.items():

@@ -1,6 +1,7 @@
 """Barriers, as a function of arrivals, the agents' states and the time.
 
-A caller that is interrupted or killed while it waits no longer counts. A barrier fails in these ways:
+A caller that is interrupted or killed while it waits no longer counts. A machine that dies closes no connection, so
+once all have come, those who have waited for long must show again that they live. A barrier fails in these ways:
 
 - The first caller's timeout passes: DeadlineExceededError, also for those who come in the next 60 s. A caller that
   already got the error starts a new round.
@@ -10,6 +11,7 @@ A caller that is interrupted or killed while it waits no longer counts. A barrie
 - The service stops: AbortedError.
 """
 
+import math
 import reprlib
 from dataclasses import dataclass, field
 
@@ -29,6 +31,7 @@ from eagerly_server.coordination.agents import Agents
 from eagerly_server.coordination.keys import MAX_KEY_BYTES, check_size
 
 TICKET_SECONDS = 15.0
+_FRESH_SECONDS = 2.0  # A caller that was heard this shortly before the last one came is taken to live.
 MAX_TICKETS = 10_000
 MAX_FAILURES = 10_000
 # How long those who come late to a failed barrier get its error.
@@ -44,6 +47,7 @@ class _Ticket:
     key: _Key
     caller: str
     expires: float
+    heard: float
     outcome: ArriveResponse | None = None
 
 
@@ -54,6 +58,8 @@ class _Round:
     timeout: float
     deadline: float
     arrived: dict[str, _Ticket] = field(default_factory=dict)
+    # Once all have come: only callers that have been heard since this time count.
+    roll_call: float = -math.inf
 
 
 @dataclass
@@ -84,12 +90,15 @@ class Barriers:
 
     def arrive(self, request: ArriveRequest, now: float) -> None:
         key, tasks = (request.kind, request.name), frozenset(request.tasks)
-        if request.ticket in self._tickets:
+        if (known := self._tickets.get(request.ticket)) is not None:
+            known.heard = now
+            if known.outcome is None and self._rounds[known.key].roll_call > -math.inf:
+                self._decide(known.key, now)
             return
         if request.renewal:
             raise AbortedError(f"{_label(key)} has lost this caller: it was silent, or the service has restarted")
         self._check(request)
-        ticket = self._tickets[request.ticket] = _Ticket(key, request.caller, now + TICKET_SECONDS)
+        ticket = self._tickets[request.ticket] = _Ticket(key, request.caller, now + TICKET_SECONDS, now)
         if (failure := self._failures.get(key)) and now < failure.until and ticket.caller not in (failure.told or ()):
             if failure.told is not None:
                 failure.told.add(ticket.caller)
@@ -122,11 +131,14 @@ class Barriers:
             raise ResourceExhaustedError(f"at most {MAX_TICKETS} callers may wait at barriers")
 
     def collect(self, ticket: int, now: float) -> ArriveResponse | None:
-        """The outcome, once. Asking renews the ticket."""
-        if ticket not in self._tickets:
+        """The outcome, once, or an empty response if the caller should come again. Asking renews the ticket."""
+        found = self._tickets.get(ticket)
+        if found is None:
             return _failed(CancelledError("the arrival was withdrawn"))
-        self._tickets[ticket].expires = now + TICKET_SECONDS
-        return self._tickets.pop(ticket).outcome if self._tickets[ticket].outcome is not None else None
+        found.expires = now + TICKET_SECONDS
+        if found.outcome is not None:
+            return self._tickets.pop(ticket).outcome
+        return ArriveResponse() if found.heard < self._rounds[found.key].roll_call else None
 
     def withdraw(self, ticket: int) -> None:
         found = self._tickets.pop(ticket, None)
@@ -152,24 +164,27 @@ class Barriers:
     def _decide(self, key: _Key, now: float) -> None:
         current, agents = self._rounds[key], self._agents.by_task
         connected = {task for task in current.tasks if task in agents and agents[task].error is None}
-        if key[0] == ArriveRequest.ALIVE_TASKS:
-            missing = connected - current.arrived.keys()
-        else:
-            missing = set(current.tasks) - current.arrived.keys()
-            for task in sorted((current.tasks & agents.keys()) - connected):
-                cause = agents[task].state().error.message
-                return self._end(
-                    key, _failed(InternalError(f"{_label(key)} has a failed member, {task}: {cause}", task=task))
-                )
-        if not missing and len(current.arrived) >= current.size:
-            released = AgentStates(agents={task: agents[task].state() for task in connected})
-            self._end(key, ArriveResponse(released=released))
-        elif now >= current.deadline:
-            lack = (
-                f"{len(current.arrived)} of {current.size} came"
-                if current.size
-                else f"missing {', '.join(sorted(missing))}"
+        needed = connected if key[0] == ArriveRequest.ALIVE_TASKS else set(current.tasks)
+        for task in sorted((needed & agents.keys()) - connected):
+            cause = agents[task].state().error.message
+            return self._end(
+                key, _failed(InternalError(f"{_label(key)} has a failed member, {task}: {cause}", task=task))
             )
+        if needed - current.arrived.keys() or len(current.arrived) < current.size:
+            current.roll_call = -math.inf
+        elif current.roll_call == -math.inf:
+            current.roll_call = now - _FRESH_SECONDS
+        present = [caller for caller, ticket in current.arrived.items() if ticket.heard >= current.roll_call]
+        missing = needed.difference(present)
+        if not missing and len(present) >= current.size:
+            released = AgentStates(agents={task: agents[task].state() for task in connected})
+            for caller in present[: current.size] or list(current.arrived):
+                current.arrived.pop(caller).outcome = ArriveResponse(released=released)
+            current.roll_call, current.deadline = -math.inf, now + current.timeout
+            if not current.arrived:
+                del self._rounds[key]
+        elif now >= current.deadline:
+            lack = f"{len(present)} of {current.size} came" if current.size else f"missing {', '.join(sorted(missing))}"
             outcome = _failed(DeadlineExceededError(f"{_label(key)} timed out after {current.timeout:g} s: {lack}"))
             self._remember(
                 key, _Failure(outcome, now + EXPIRED_SECONDS, set(current.arrived), current.size or len(current.tasks))

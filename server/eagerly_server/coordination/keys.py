@@ -1,6 +1,7 @@
 """A bounded store of small values under slash-separated keys."""
 
 import re
+from collections.abc import Collection
 
 from eagerly_core.errors import (
     AlreadyExistsError,
@@ -36,9 +37,10 @@ def _normal(key: str, may_be_empty: bool = False) -> str:
 class Keys:
     def __init__(self) -> None:
         self._entries: dict[str, Entry] = {}
+        self._writers: dict[str, frozenset[int]] = {}  # The clients whose work is in each value.
         self._bytes = 0
 
-    def set(self, key: str, value: bytes, text: bool, overwrite: bool) -> None:
+    def set(self, key: str, value: bytes, text: bool, overwrite: bool, client: int = 0) -> None:
         key = _normal(key)
         check_size("a value", len(value), MAX_VALUE_BYTES)
         old = self._entries.get(key)
@@ -51,6 +53,7 @@ class Keys:
                 f"the coordination service holds at most {MAX_KEYS:,} keys and {MAX_TOTAL_BYTES >> 20} MiB; delete some"
             )
         self._entries[key], self._bytes = entry, total
+        self._writers[key] = frozenset([client])
 
     def get(self, key: str) -> Entry | None:
         return self._entries.get(_normal(key))
@@ -65,16 +68,27 @@ class Keys:
 
     def delete(self, key: str) -> None:
         for covered in self._covered(_normal(key)):
-            self._bytes -= self._entries.pop(covered).ByteSize()
+            self._remove(covered)
 
-    def increment(self, key: str, amount: int) -> int:
-        old = self.get(key)
+    def forget(self, dead: Collection[int]) -> None:
+        """Removes the values that these clients wrote or added to. Call it when no client lives."""
+        for key in [key for key, writers in self._writers.items() if any(each in dead for each in writers)]:
+            self._remove(key)
+        self._writers.clear()
+
+    def _remove(self, key: str) -> None:
+        self._bytes -= self._entries.pop(key).ByteSize()
+        self._writers.pop(key, None)
+
+    def increment(self, key: str, amount: int, client: int = 0) -> int:
+        old, writers = self.get(key), self._writers.get(_normal(key), frozenset())
         if old is not None and not _INTEGER.fullmatch(old.value):
             raise FailedPreconditionError(f"the key {key!r} holds {old.value[:40]!r}, which is not an integer")
         total = amount + (0 if old is None else int(old.value))
         if not -(2**63) <= total < 2**63:
             raise OutOfRangeError(f"the key {key!r} would hold {total}, which does not fit in 64 bits")
         self.set(key, str(total).encode(), text=True, overwrite=True)
+        self._writers[_normal(key)] = writers if client in writers else writers | {client}
         return total
 
     def _covered(self, prefix: str) -> tuple[str, ...]:

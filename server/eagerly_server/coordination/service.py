@@ -3,7 +3,7 @@
 import functools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import grpc
@@ -21,6 +21,7 @@ COORDINATION = pb.DESCRIPTOR.services_by_name["Coordination"]
 LONGEST_WAIT = 5.0
 # Each wait holds one of the server's threads, which links need too.
 MAX_WAITERS = 1024
+MAX_ATTENDING = 1024
 _TICK_SECONDS = 0.05
 
 T = TypeVar("T")
@@ -38,13 +39,18 @@ class CoordinationService:
         self._waiters = 0
         self._ticked = 0.0
         self._stopped = False
-        names = COORDINATION.methods_by_name
-        server.add(COORDINATION, {name: functools.partial(self._serve, getattr(self, name)) for name in names})
+        self._attending: dict[int, threading.Event] = {}  # By client. The event ends its call.
+        self._dead: set[int] = set()  # Clients whose call ended before they had left.
+        names = set(COORDINATION.methods_by_name) - {"Attend"}
+        handlers = {name: functools.partial(self._serve, getattr(self, name)) for name in names}
+        server.add(COORDINATION, {**handlers, "Attend": self._attend})
 
     def stop(self) -> None:
         """Ends every wait with ABORTED. Call it before the server stops, so that they hear why."""
         with self._changed:
             self._stopped = True
+            for ended in self._attending.values():
+                ended.set()
             self._changed.notify_all()
 
     def _serve(self, method: Callable[[Any, _Call], Any], request: Any, call: _Call) -> Any:
@@ -80,8 +86,45 @@ class CoordinationService:
             self._tick()
         return found
 
+    def _attend(self, request: pb.Agent, call: _Call) -> Iterator[pb.CoordinationDone]:
+        client, ended = request.incarnation, threading.Event()
+
+        def end() -> None:
+            with self._changed:
+                if self._attending.get(client) is ended:
+                    del self._attending[client]
+                    self._dead.add(client)
+            ended.set()
+
+        with self._changed:
+            self._check_running()
+            if not self._attending and client not in self._dead:
+                self._begin_afresh()
+            self._dead.discard(client)
+            if len(self._attending) < MAX_ATTENDING:
+                self._attending[client] = ended
+            else:
+                ended.set()
+        if not call.add_callback(end):
+            end()
+        yield pb.CoordinationDone()
+        ended.wait()
+
+    def _begin_afresh(self) -> None:
+        """No client lives, so a new one starts another job. Nothing of those that died may reach it."""
+        self._keys.forget(self._dead)
+        if self._dead:
+            self._agents.forget(self._dead)
+            self._barriers = Barriers(self._agents)
+            self._dead.clear()
+
+    def Leave(self, request: pb.Agent, call: _Call) -> None:
+        self._dead.discard(request.incarnation)
+        if (ended := self._attending.pop(request.incarnation, None)) is not None:
+            ended.set()
+
     def Set(self, request: pb.SetRequest, call: _Call) -> None:
-        self._keys.set(request.entry.key, request.entry.value, request.entry.text, request.overwrite)
+        self._keys.set(request.entry.key, request.entry.value, request.entry.text, request.overwrite, request.client)
         self._changed.notify_all()
 
     def Get(self, request: pb.KeyRequest, call: _Call) -> pb.Entries:
@@ -96,7 +139,7 @@ class CoordinationService:
 
     def Increment(self, request: pb.IncrementRequest, call: _Call) -> pb.IncrementResponse:
         self._changed.notify_all()
-        return pb.IncrementResponse(value=self._keys.increment(request.key, request.amount))
+        return pb.IncrementResponse(value=self._keys.increment(request.key, request.amount, request.client))
 
     def Register(self, request: pb.RegisterRequest, call: _Call) -> pb.Cursor:
         task, timeout = full_task_name(request.agent.task), request.heartbeat_timeout_seconds

@@ -141,6 +141,10 @@ class Coordinator:
                 task: copy.copy(seats[task]) for task in sorted(seats, key=parse_task)
             }
 
+    def dismissed(self) -> list[Member]:
+        with self._lock:
+            return list(self._membership.dismissed)
+
     def for_peers(self, view: View, caller: str | None = None) -> View:
         """The view with addresses that its members, and a client on the host `caller`, can use."""
         return View(view.number, self._routable(view.members, caller))

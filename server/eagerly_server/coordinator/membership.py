@@ -1,5 +1,6 @@
 """Who has which task name, as a function of events and their times. No I/O, no clock, no lock."""
 
+import collections
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -57,6 +58,8 @@ class Membership:
     def __init__(self, failure_seconds: float = FAILURE_SECONDS, settled_at: float = float("-inf")) -> None:
         self.seats: dict[str, Seat] = {}
         self.view = View(0, {})
+        # The latest workers to have lost their names on purpose, and not by a fault.
+        self.dismissed = collections.deque[Member](maxlen=MAX_TASKS)
         # Until then, names are kept for the workers that had them under an earlier coordinator.
         self.settled_at = settled_at
         self._failure_seconds = failure_seconds
@@ -64,6 +67,7 @@ class Membership:
 
     def listed(self, tasks: Mapping[str, str], answers: Mapping[str, WorkerStatus], asked: float) -> None:
         """A ServerDef was applied. `answers`, by address, are from those of its tasks that are known to run."""
+        before = [seat.member(task) for task, seat in self.seats.items() if seat.state != "absent"]
         addresses, workers = set(tasks.values()), {status.incarnation for status in answers.values()}
         self.seats = {
             task: seat
@@ -73,6 +77,9 @@ class Membership:
         for task, address in tasks.items():
             known = address in answers
             self.seats[task] = Seat(address, True, "alive", answers[address], asked) if known else Seat(address, True)
+        self.dismissed.extend(
+            old for old in before if old.task not in self.seats or self.seats[old.task].address != old.address
+        )
         self._publish()
 
     def watched(self) -> dict[str, str]:
@@ -160,9 +167,10 @@ class Membership:
         return task_name(job, next(index for index in itertools.count() if index not in seats))
 
     def left(self, incarnation: int) -> None:
-        for seat in self.seats.values():
+        for task, seat in self.seats.items():
             if seat.state != "absent" and seat.status.incarnation == incarnation:
                 seat.state = "left"
+                self.dismissed.append(seat.member(task))
         self._publish()
 
     def _publish(self) -> None:

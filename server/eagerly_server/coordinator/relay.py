@@ -23,7 +23,8 @@ def add_relay(server: Server, security: Security, resolve: Callable[[str], str |
         if not isinstance(named, str):
             raise FailedPreconditionError("this is a coordinator, not a worker; give its address alone to connect()")
         if (address := resolve(named)) is None:
-            raise UnavailableError(f"{RELAY_REFUSED} {named} is not a member of this cluster")
+            # This is no proof of death: after a restart, a worker is unknown until it has joined again.
+            raise UnavailableError(f"{named} is not a member of this cluster")
         # A connection for each call: one client's full window then never holds up another's. Each side is
         # read only when the other has taken the last message, which is the back-pressure.
         with Stub(WORKER_SERVICE, address, security) as stub:

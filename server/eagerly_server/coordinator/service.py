@@ -94,7 +94,7 @@ class StandaloneCoordinator:
             for task, seat in seats.items()
             if seat.listed or seat.state != "left"
         )
-        return pb.Description(view=number, tasks=tasks)
+        return pb.Description(view=number, tasks=tasks, dismissed=map(_message, self.coordinator.dismissed()))
 
     def _watch(self) -> None:
         idle: dict[str, Stub] = {}

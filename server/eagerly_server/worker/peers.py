@@ -188,6 +188,27 @@ class PeerRuntime(Runtime):
                 raise DeadlineExceededError(f"nothing arrived from {source.address} within {timeout:g} s") from None
             raise
 
+    def client_is_connected(self) -> bool:
+        return self._client.lane is not None
+
+    def call_client(self) -> Callable[[float], bool]:
+        link = self._client
+        link.flush(ping=True)  # A numbered frame, so that only an acknowledgement from after now covers it.
+        seq = link.sent
+        link.signal(ping=True)
+
+        def has_answered(seconds: float) -> bool:
+            deadline = time.monotonic() + seconds
+
+            def block() -> bool:
+                while link.acked < seq and time.monotonic() < deadline:
+                    time.sleep(0.001)
+                return link.acked >= seq
+
+            return link.acked >= seq or link.wait(lambda: link.acked < seq, block, seconds)
+
+        return has_answered
+
     def _deliver(self, peer: Endpoint, op_id: int, key: str, value: Any) -> None:
         while not self._link_to(peer).deliver(op_id, key, value):
             pass

@@ -70,7 +70,8 @@ def _adam(f: Lowering, value: Any, m: Any, v: Any, count: Any, grad: Any, settin
     """What to subtract, and the new moments. `value` is a function, called only for weight decay."""
     rate = cast(f, settings[0], dtypes.float64)
     # A traced step reads its settings from variables, and waiting for those would stall the client.
-    beta1, beta2, epsilon, weight_decay = (float(each.data) if each.is_constant else each for each in settings[1:])
+    numbers: list[Any] = [float(each.data) if each.is_constant else each for each in settings[1:]]
+    beta1, beta2, epsilon, weight_decay = numbers
 
     def narrow(number: Any) -> Any:
         return cast(f, number, m.dtype) if isinstance(number, Term) else number
