@@ -1,5 +1,8 @@
 """Programs as TensorFlow's users write them. None knows of eagerly. Each takes its workers' addresses."""
 
+import os
+import signal
+
 import keras
 import numpy as np
 import pytest
@@ -405,6 +408,22 @@ def unsupported_layer(name, method, worker):
         with pytest.raises(kind, match=message):
             result = getattr(model, method)(x, y, verbose=0)
             float(result.history["loss"][0] if method == "fit" else result)
+
+
+def failed_step(fault, method, scope, *workers):
+    """A step that fails, on the model's worker or on another, must not leave Keras with a loss of zero."""
+    connect(workers)
+    x, y = np.ones((4, 2), np.float32), np.array([0, 1, 2, 7 if fault == "label" else 0])
+    with tf.device(FIRST):
+        model = keras.Sequential([keras.Input(x.shape[1:]), layers.Dense(3)])
+        model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    hooks = dict.fromkeys(
+        ["on_train_batch_begin", "on_test_batch_begin"], lambda *_, **__: os.kill(fault, signal.SIGKILL)
+    )
+    callback = type("Killer", (keras.callbacks.Callback,), {} if fault == "label" else hooks)()
+    with tf.device(scope), pytest.raises(tf.errors.OpError, match="7" if fault == "label" else None):
+        result = getattr(model, method)(x, y, verbose=0, callbacks=[callback])
+        print(float(result.history["loss"][0] if method == "fit" else result))
 
 
 def keras_losses(name, worker=None):

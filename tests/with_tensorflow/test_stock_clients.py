@@ -67,6 +67,19 @@ def test_a_model_with_an_unsupported_layer_gives_an_error_and_no_loss(programs, 
     programs.run("unsupported_layer", layer, method, ours[0])
 
 
+@pytest.mark.parametrize("method", ["fit", "evaluate"])
+@pytest.mark.parametrize("scope", ["/job:worker/task:0", "/job:worker/task:1", None])
+def test_a_step_that_fails_gives_an_error_and_no_loss(programs, ours, method, scope):
+    programs.run("failed_step", "label", method, scope, *ours)
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_worker_that_dies_in_a_step_gives_an_error_and_no_loss(programs, victim):
+    with serving("worker", "--tensorflow") as first, serving("worker", "--tensorflow") as second:
+        pid = [first, second][victim].pid
+        programs.run("failed_step", pid, "fit", f"/job:worker/task:{victim}", first.address, second.address)
+
+
 def test_a_checkpoint_is_written_by_the_client_and_never_by_a_worker(programs, ours, tmp_path):
     programs.run("checkpoint", str(tmp_path), *ours)
 

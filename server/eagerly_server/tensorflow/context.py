@@ -1,6 +1,7 @@
 """One stock client's state on this worker, and the items of its queue."""
 
 import collections
+import contextlib
 import functools
 import weakref
 from collections.abc import Sequence
@@ -9,8 +10,10 @@ from typing import Any
 
 from eagerly_core import dtypes
 from eagerly_core.errors import (
+    EagerlyError,
     InvalidArgumentError,
     NotFoundError,
+    OutOfRangeError,
     UnimplementedError,
     as_error,
     from_status,
@@ -23,7 +26,7 @@ from eagerly_core.ops.variable_ops import read_variable
 from eagerly_core.transport.rpc import MOST_CALLS
 from eagerly_core.variables import VariableHandle
 from eagerly_protos.tensorflow import eager_pb2 as pb
-from eagerly_protos.v1.graph_pb2 import NodeDef
+from eagerly_protos.v1.graph_pb2 import AttrValue, NodeDef
 from eagerly_protos.v1.worker_pb2 import Status
 from eagerly_server.tensorflow import values
 from eagerly_server.tensorflow.dataflow import Step
@@ -31,6 +34,7 @@ from eagerly_server.tensorflow.library import Compiler, Library
 from eagerly_server.tensorflow.runtime import StockRuntime
 from eagerly_server.tensorflow.transfers import RECEIVES, SENDS, Rendezvous
 
+_MARK_STALE = "_EagerlyMarkStale"  # How one of our workers tells another that a function on its variables failed.
 _MOST_PLANS = 2048
 _REMEMBERED_FAILURES = 32
 _LONGEST_PLAN_KEY = 4096  # A longer one holds a constant that is unlikely to come again.
@@ -45,7 +49,7 @@ class StockContext:
         self._rendezvous = rendezvous
         self._library = Library(runtime)
         self._plans: dict[tuple[Any, ...], Plan] = {}
-        self._refused: weakref.WeakKeyDictionary[VariableHandle, Status] = weakref.WeakKeyDictionary()
+        self._stale: weakref.WeakKeyDictionary[VariableHandle, Status] = weakref.WeakKeyDictionary()
         self._failures: collections.deque[tuple[int, Status]] = collections.deque(maxlen=_REMEMBERED_FAILURES)
         self._threads = ThreadPoolExecutor(MOST_CALLS, "eagerly-tensorflow")
         self._eager_step = runtime.context_id - (runtime.context_id >> 63 << 64)  # The id, read as signed.
@@ -126,29 +130,46 @@ class StockContext:
             return ()
         if name in RECEIVES:
             return [self._rendezvous.receive(step, operation.attrs, self.runtime)]
+        if name == _MARK_STALE:
+            self._stale.update(dict.fromkeys(_variables(inputs), Status.FromString(operation.attrs["status"].s)))
+            return ()
         function = self._library.functions.get(name)
         if function is None:
-            if self._refused and name == read_variable.name:
-                self._check_not_refused(inputs)
+            if self._stale and name == read_variable.name:
+                self._check_not_stale(inputs)
             return self._plan(operation, inputs)(*inputs)
         attrs = tuple(function_def.node_attrs(_as_node(operation), {}).items())
         try:
             return function.call(
                 attrs, inputs, functools.partial(Step, step, self.runtime, self._rendezvous, self._threads)
             )
-        except (NotFoundError, UnimplementedError) as error:
-            self._refused.update(dict.fromkeys(_variables(inputs), to_status(error)))
+        except Exception as exception:
+            error = as_error(exception)
+            refused = isinstance(error, NotFoundError | UnimplementedError)
+            # The end of a dataset is how a loop over it stops, and no failure.
+            if refused or (function.writes and not isinstance(error, OutOfRangeError)):
+                status = to_status(error)
+                outcome = "was refused" if refused else "failed"
+                status.message = f"a function that takes this variable {outcome}: {status.message}"
+                self._mark_stale(inputs, status)
             raise
 
-    def _check_not_refused(self, inputs: Sequence[Any]) -> None:
-        """A client hears of a failure only through its outputs. Keras reads none, only variables, which would be
-        stale. So the first read of any variable of a refused function raises the refusal."""
+    def _mark_stale(self, inputs: Sequence[Any], status: Status) -> None:
+        self._stale.update(dict.fromkeys(_variables(inputs), status))
+        foreign = [value for value in inputs if isinstance(value, values.Foreign)]
+        for device in {value.device for value in foreign}:
+            theirs = [value for value in foreign if value.device == device]
+            with contextlib.suppress(EagerlyError):  # That task may be dead, or be TensorFlow's own server.
+                attrs = {"status": AttrValue(s=status.SerializeToString())}
+                values.outputs_at(device, _MARK_STALE, theirs, attrs, self.runtime)
+
+    def _check_not_stale(self, inputs: Sequence[Any]) -> None:
+        """A client hears of a failure only through its outputs. Keras reads none, only variables, which would lack
+        the function's writes. So the first read of any variable of a failed function raises the failure."""
         for variable in _variables(inputs):
-            if (refusal := self._refused.get(variable)) is not None:
-                self._refused.clear()
-                error = from_status(refusal)
-                error.message = f"a function that takes this variable was refused: {error.message}"
-                raise error
+            if (failure := self._stale.get(variable)) is not None:
+                self._stale.clear()
+                raise from_status(failure)
 
     def _input(self, given: pb.Operation.Input) -> Any:
         if given.HasField("tensor"):

@@ -11,6 +11,7 @@ from eagerly_core.graph import function_def, ir, passes
 from eagerly_core.graph.ir import Edge, Node
 from eagerly_core.graph.plan import Plan, compile_plan
 from eagerly_core.names import parse_device
+from eagerly_core.ops import registry
 from eagerly_core.ops.attrs import Attrs, FunctionRef
 from eagerly_core.ops.registry import Op
 from eagerly_core.ops.signature import NotAllowedError
@@ -94,6 +95,19 @@ class Registered:
         self._plans: dict[tuple[Attrs, tuple[Spec, ...] | None], Plan] = {}
         self._graphs: dict[Attrs, dataflow.Graph] = {}
         self._flows = any(node.op in dataflow.SCHEDULED for node in definition.node_def)
+
+    @functools.cached_property
+    def writes(self) -> bool:
+        """Whether it, or a function that it calls, may change a variable."""
+        pending, seen = [self.definition], set[str]()
+        while pending:
+            for node in pending.pop().node_def:
+                if (op := registry.find(node.op)) is not None and op.writes:
+                    return True
+                called = {node.op, *(each.func.name for each in node.attr.values())} - seen
+                pending += [self._visible[name] for name in called if name in self._visible]
+                seen |= called
+        return False
 
     def call(self, attrs: Attrs, arguments: Sequence[Any], step: Callable[[], dataflow.Step]) -> Sequence[Any]:
         signature = self.definition.signature
