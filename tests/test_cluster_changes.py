@@ -246,6 +246,7 @@ def test_workers_that_have_not_yet_rejoined_a_restarted_coordinator_keep_their_s
             count += 1
         timer.join()
         assert (trainer.read(), context.recover()) == (count, TASKS[:1])
+        context.close()  # While its relay still runs.
 
 
 def test_training_goes_on_while_the_coordinator_is_down(own, tmp_path):

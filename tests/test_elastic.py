@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -178,3 +179,72 @@ def test_the_example_ends_with_the_weights_of_an_undisturbed_run():
     output = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True).stdout
     assert re.findall(r"on (\d) workers", output) == list("333333" + "332233")
     assert float(output.split()[-1]) < 1e-9
+
+
+def test_a_worker_that_has_just_been_given_the_state_carries_on_alone():
+    with eg.LocalCluster(workers=2) as cluster, eg.connect(cluster) as ctx:
+        model = Model()
+        trainer = eg.elastic.Trainer(ctx, model.state, check_every=0)
+        trainer.step(model.step, X, Y)
+        cluster.restart(TASKS[0])
+        victims = [cluster.pids[TASKS[1]]]
+
+        def at(phase):
+            if victims and phase == "half applied" and len(trainer.replicas) == 2:
+                os.kill(victims.pop(), signal.SIGKILL)
+
+        trainer.step(model.step, X, Y, at=at)
+        assert len(trainer.replicas) == 1
+        assert_as_on_one_device(trainer, model, 2)
+
+
+@pytest.mark.parametrize("compiled", [lambda function: function, eg.function], ids=["eager", "traced"])
+def test_writes_outside_the_state_are_made_once_however_often_the_step_is_run(compiled):
+    with eg.LocalCluster({"ps": 1, "worker": 2}) as cluster, eg.connect(cluster) as other, eg.connect(cluster) as ctx:
+        steps, here = eg.Variable(0), eg.Variable(0)
+        table = eg.Variable(np.zeros((3, 2)), shared_name="table", device="/job:ps")
+        theirs = eg.Variable.open("table", device=next(each for each in other.devices if "ps" in each.task))
+        optimizer = eg.optim.SGD([eg.Variable(0.0)], 1.0)
+        trainer = eg.elastic.Trainer(ctx, [steps, optimizer])
+        victims = [cluster.pids[TASKS[1]]]
+
+        @compiled
+        def write():
+            steps.assign_add(1)
+            with eg.device("/job:ps"):
+                table.scatter_add([1], 1.0)
+                here.assign_add(1)
+                return table[1] + 0
+
+        def step():
+            seen = write()
+            optimizer.learning_rate /= 2
+            ctx.sync()
+            if victims:
+                with ThreadPoolExecutor(1) as elsewhere:
+                    assert elsewhere.submit(lambda: theirs.scatter_add([2], 5.0).numpy()).result().sum() == 10
+                os.kill(victims.pop(), signal.SIGKILL)
+            return seen
+
+        assert [trainer.step(step).tolist() for _ in range(2)] == [[1, 1], [2, 2]]
+        assert (theirs.numpy()[:, 0].tolist(), here.item(), trainer.read()[0]) == ([0, 2, 5], 2, 2)
+        assert (len(trainer.replicas), optimizer.learning_rate) == (1, 0.25)
+
+
+def test_a_step_with_a_bad_write_outside_the_state_makes_none(ctx):
+    steps, table = eg.Variable(0), eg.Variable([0, 0], device=TASKS[0])
+    trainer = eg.elastic.Trainer(ctx, steps)
+    with pytest.raises(InvalidArgumentError, match="index 2 is out of range"):
+        trainer.step(lambda: [steps.assign_add(1), table.scatter_add([0], 1), table.scatter_add([2], 1)])
+    assert (table.numpy().tolist(), trainer.read()) == ([0, 0], 0)
+
+
+def test_copies_that_differ_stay_so_through_a_failed_step_and_cannot_start_a_trainer(ctx):
+    own = eg.Variable(0)
+    trainer = eg.elastic.Trainer(ctx, own)
+    trainer.step(lambda: own.assign_add(trainer.replicas.device_ids))
+    with pytest.raises(ZeroDivisionError):
+        trainer.step(lambda: [own.assign_add(1), 1 / 0])
+    assert [copy.item() for copy in trainer.replicas.unpack(own)] == [0, 1, 2]
+    with pytest.raises(InvalidArgumentError, match=r"copies of .* differ"):
+        eg.elastic.Trainer(ctx, own)

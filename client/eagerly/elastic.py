@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from eagerly._cluster.context import Context
 from eagerly._composite.custom import custom_device_of
 from eagerly._composite.parallel import ParallelDevice
@@ -16,11 +18,16 @@ from eagerly._runtime.backend import Backend
 from eagerly._runtime.devices import device as device_scope
 from eagerly._runtime.local import local_device
 from eagerly._runtime.scope import scoped
+from eagerly._runtime.staging import Staging, commit
 from eagerly._tensor import Operand, Tensor, raw_ops
 from eagerly._training import nests
 from eagerly._training.variable import Variable
+from eagerly.optim import _Optimizer, _State
+from eagerly_core import dtypes
+from eagerly_core.checkpoint.writer import checksum_of
 from eagerly_core.errors import (
     AbortedError,
+    CancelledError,
     DataLossError,
     DeadlineExceededError,
     EagerlyError,
@@ -43,9 +50,11 @@ _log = logging.getLogger("eagerly")
 class Trainer:
     """Mirrors `state` on every worker of `job`, and runs steps that take effect once or not at all.
 
-    `state` is nested variables and optimizers: everything that a step changes. They are moved in place, so
-    references to them stay good. With fewer than `min_workers` alive, a step waits up to `timeout` seconds for
-    more. New workers are looked for every `check_every` seconds.
+    `state` is nested variables and optimizers. They are moved in place, so references to them stay good. A step's
+    writes to other variables, such as a parameter server's, are made when the step has succeeded.
+
+    With fewer than `min_workers` alive, a step waits up to `timeout` seconds for more. New workers are looked for
+    every `check_every` seconds.
     """
 
     def __init__(
@@ -67,16 +76,36 @@ class Trainer:
                 raise InvalidArgumentError(f"{name} is a number of seconds, not {seconds!r:.80}")
         self._context, self._job, self._min_workers = context, job, min_workers
         self._timeout, self._check_every = timeout, check_every
-        self._state = nests.map_leaves(_variables_in, state)
+        self._optimizers: list[_Optimizer] = []
+        self._state = self._variables_in(state)
         self._variables: list[Variable] = list(dict.fromkeys(nests.flatten(self._state)))
         if not self._variables:
             raise InvalidArgumentError("a trainer needs at least one variable in its state")
         # Each worker's copy of each variable. A task that restarts is a new backend.
         self._handles: dict[Backend, list[Tensor]] = {}
         self._next_check = -math.inf
-        # Copies of the state as of the last whole step, held while a step runs or has to be undone.
-        self._saved = [[_first(variable.read()) for variable in self._variables]]
+        # The state as of the last whole step, by the task that holds it, while a step runs or has to be undone.
+        first = list(map(_common_value, self._variables))
+        self._saved: dict[Backend | None, list[Tensor]] = {None: first}
+        for optimizer in self._optimizers:
+            optimizer._may_grow = False
         self._surviving(lambda: None)
+
+    def _variables_in(self, nest: Any) -> Any:
+        if isinstance(nest, _Optimizer):
+            nest = nest.state
+        if isinstance(nest, _State):
+            self._optimizers.append(nest.optimizer)
+            return dict(nest or nest.optimizer.state)
+        if isinstance(nest, dict):
+            return {key: self._variables_in(item) for key, item in nest.items()}
+        if isinstance(nest, list | tuple):
+            return getattr(nest, "_make", type(nest))(map(self._variables_in, nest))
+        if isinstance(nest, Variable):
+            return nest
+        if isinstance(getattr(nest, "state", None), dict):
+            return self._variables_in(nest.state)
+        raise InvalidArgumentError(f"a trainer's state holds variables and optimizers, not a {type(nest).__name__}")
 
     @property
     def replicas(self) -> ParallelDevice:
@@ -142,15 +171,25 @@ class Trainer:
             self._restore(workers if due else self._live_workers())
 
     def _commit(self, work: Callable[[], Any]) -> Any:
+        staging = Staging({handle._value for handles in self._handles.values() for handle in handles})
+        settings = [optimizer._settings for optimizer in self._optimizers]
         try:
-            result = nests.map_leaves(_on_host, work())
+            with scoped(staging=staging):
+                result = nests.map_leaves(_on_host, work())
             self._context.sync()
-        except _LOST:
+        except BaseException as error:
+            for optimizer, before in zip(self._optimizers, settings, strict=True):
+                with contextlib.suppress(*_LOST):
+                    optimizer._change({name: old for name, old in before.items() if getattr(optimizer, name) != old})
+            if not isinstance(error, _LOST):
+                self._undo()
             raise
-        except BaseException:
-            self._undo()
+        try:
+            self._saved = {}
+            _commit_all(staging)
+        except (KeyboardInterrupt, CancelledError):
+            _commit_all(staging)  # The step counts, so all of its writes must.
             raise
-        self._saved = []
         return result
 
     def _undo(self) -> None:
@@ -159,21 +198,19 @@ class Trainer:
             self._context.recover(0)
             if workers := self._known_workers():
                 self._restore(workers)
-                self._saved = []
+                self._saved = {}
 
-    def _snapshot(self) -> list[list[Tensor]]:
+    def _snapshot(self) -> dict[Backend | None, list[Tensor]]:
         """This copies nothing: a variable that has been read gives its next update a new buffer."""
-        copies = []
+        copies: dict[Backend | None, list[Tensor]] = {}
         for holder, handles in self._handles.items():
             # The client holds only what `_all_lost` left, which has no value until it is restored.
             with contextlib.suppress(*_LOST, *[FailedPreconditionError] * (holder is local_device()._backend)):
-                copies.append([Variable._of(handle._value).read() for handle in handles])
+                copies[holder] = [Variable._of(handle._value).read() for handle in handles]
         return copies
 
     def _restore(self, workers: list[Backend]) -> None:
-        source = next((copy for copy in self._saved if all(map(_survives, copy))), None)
-        if source is None:
-            raise self._all_lost()
+        self._hand_out([worker for worker in workers if worker not in self._saved])
         if workers != list(self._handles):
             handles = {worker: self._handles.get(worker) or self._new_handles(worker) for worker in workers}
             self._replicas = ParallelDevice([worker.device for worker in workers])
@@ -181,9 +218,31 @@ class Trainer:
                 variable._handle = self._replicas.assemble(copies)._value
             self._handles = handles
             _log.info("training on %s", ", ".join(worker.device.task for worker in workers))
-        for variable, value in zip(self._variables, source, strict=True):
-            variable.assign(value.to_device(self._replicas))
+        for worker in workers:
+            for handle, value in zip(self._handles[worker], self._saved[worker], strict=True):
+                Variable._of(handle._value).assign(value)
         self._context.sync()
+
+    def _hand_out(self, newcomers: list[Backend]) -> None:
+        """Gives each the saved state. One that has got it all is a holder from then on, even if the source dies."""
+        source = next((copy for copy in self._saved.values() if all(map(_survives, copy))), None)
+        if source is None:
+            raise self._all_lost()
+        failure, copies = None, {}
+        for worker in newcomers:
+            try:
+                copies[worker] = [value.to_device(worker.device) for value in source]
+            except _LOST as error:
+                failure = error
+        for worker, copy in copies.items():
+            try:
+                # The size of a copy that failed is its error.
+                raw_ops.AddN([raw_ops.Size(value, out_type=dtypes.int64) for value in copy]).item()
+                self._saved[worker] = copy
+            except _LOST as error:
+                failure = error
+        if failure is not None:
+            raise failure
 
     def _all_lost(self) -> DataLossError:
         """Moves the variables to the client, with no values, so that a checkpoint can be restored into them."""
@@ -192,7 +251,7 @@ class Trainer:
             self._handles = {client: self._new_handles(client)}
             for variable, handle in zip(self._variables, self._handles[client], strict=True):
                 variable._handle = handle._value
-        self._saved = []
+        self._saved = {}
         return DataLossError("every worker that held the training state is gone; restore all of it from a checkpoint")
 
     def _new_handles(self, worker: Backend) -> list[Tensor]:
@@ -215,7 +274,7 @@ class Trainer:
             self._next_check = now + self._check_every * max(1, (now - start) / _QUICK_LOOK_SECONDS)
             if len(workers := self._known_workers()) >= self._min_workers:
                 return workers
-            if self._saved and not any(all(map(_survives, copy)) for copy in self._saved):
+            if self._saved and not any(all(map(_survives, copy)) for copy in self._saved.values()):
                 raise self._all_lost()
             if now >= deadline:
                 raise DeadlineExceededError(
@@ -225,12 +284,27 @@ class Trainer:
             time.sleep(_POLL_SECONDS)
 
 
-def _variables_in(leaf: Any) -> Any:
-    if isinstance(leaf, Variable):
-        return leaf
-    if isinstance(getattr(leaf, "state", None), dict):
-        return nests.map_leaves(_variables_in, leaf.state)
-    raise InvalidArgumentError(f"a trainer's state holds variables and optimizers, not a {type(leaf).__name__}")
+def _commit_all(staging: Staging) -> None:
+    """A task that has died is passed over: its variables are gone, and their next use says so."""
+    queued = []
+    for handle, stand_in in staging.commits():
+        with contextlib.suppress(*_LOST):
+            queued.append(commit(handle, stand_in))
+    for done in queued:
+        with contextlib.suppress(*_LOST):
+            done.backend.download(done)
+
+
+def _common_value(variable: Variable) -> Tensor:
+    value = variable.read()
+    device = custom_device_of(value)
+    copies = [_first(each)._value for each in device.components(value)] if isinstance(device, ParallelDevice) else []
+    if len({checksum_of(np.asarray(each.backend.download(each))) for each in copies}) > 1:
+        raise InvalidArgumentError(
+            f"the copies of {variable!r} differ, so it has no one value to give to each worker; "
+            "make them equal, or leave it out of the trainer's state"
+        )
+    return _first(value)
 
 
 def _first(tensor: Tensor) -> Tensor:

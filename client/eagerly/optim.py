@@ -98,7 +98,8 @@ class _Optimizer(abc.ABC):
             self._copies = {place: copies for place, copies in self._copies.items() if place in places}
         for copies in self._copies.values():
             for name in changes.keys() & copies.keys():
-                copies[name].assign(changes[name])
+                with scoped(staging=None):  # The copies always follow `_settings`, which no staging keeps back.
+                    copies[name].assign(changes[name])
 
     def _prepare_for(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """Checks new settings, and makes any state that they need."""

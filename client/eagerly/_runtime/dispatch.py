@@ -39,7 +39,8 @@ def execute(
     if scope.tracer is not None:
         outputs = scope.tracer.execute(op, inputs, attrs, device)
     elif op.split is None:
-        outputs = place(inputs, device, scope).execute(op, inputs, attrs)
+        given = inputs if scope.staging is None else scope.staging.inputs_for(inputs, op.writes)
+        outputs = place(inputs, device, scope).execute(op, given, attrs)
     else:
         outputs = execute_split(op, inputs, attrs)
     for recorder in scope.recorders:

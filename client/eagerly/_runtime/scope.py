@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 from eagerly._runtime.backend import Device, Value
 from eagerly._runtime.generators import GeneratorBlock, blocks_that_hold, generator_block, open_blocks
+from eagerly._runtime.staging import Staging
 from eagerly_core.names import DeviceName
 from eagerly_core.ops.attrs import Attrs
 from eagerly_core.ops.registry import Op
@@ -55,6 +56,7 @@ class Scope(NamedTuple):
     device_name: DeviceName = DeviceName()
     recorders: tuple[Recorder, ...] = ()
     tracer: Tracer | None = None
+    staging: Staging | None = None
     guard: str = "allow"
     context: DeviceSet | None = None
     # The generators' blocks that are part of this scope, each with the fields as they were before it.

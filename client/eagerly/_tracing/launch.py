@@ -86,6 +86,7 @@ class Launcher:
 
         parts, outputs, copies = partition.partition(function, device_of)
         by_task = {device.task: device for _, device in sorted(devices.items(), reverse=True)}
+        self._writes = function.writes
         self._stepwise = None
         if not all(device._backend.takes_parts for device in devices.values()):
             self._stepwise, parts = Stepwise(function, placement), {}
@@ -120,6 +121,8 @@ class Launcher:
             return self._launch(values)
 
     def _launch(self, values: Sequence[Value]) -> Sequence[Value]:
+        if (staging := SCOPE.get().staging) is not None:
+            values = staging.inputs_for(values, self._writes)
         if self._stepwise is not None:
             return self._stepwise(values, self._outputs)
         calls = []

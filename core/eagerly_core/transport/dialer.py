@@ -14,7 +14,7 @@ from eagerly_core.transport import shared_memory
 from eagerly_core.transport.addresses import split_address
 from eagerly_core.transport.framing import LENGTH, parse_frame
 from eagerly_core.transport.lanes import Lane, SocketLane, StreamLane
-from eagerly_core.transport.protocol import RELAY_BUSY, RELAY_REFUSED, WORKER_SERVICE
+from eagerly_core.transport.protocol import RELAY_BUSY, RELAY_REFUSED, RELAY_UNKNOWN, WORKER_SERVICE
 from eagerly_core.transport.pulse import NO_HANDSHAKE, note_pulse_port, process_runs
 from eagerly_core.transport.rpc import Stub, rpc_error, until_ended
 from eagerly_core.transport.security import Security
@@ -60,7 +60,7 @@ class Dialer:
         silent = isinstance(error, DeadlineExceededError) or NO_HANDSHAKE in error.message
         if silent and not self._relay and process_runs(self._address, self._security, timeout):
             return Busy(error.message)
-        if isinstance(error, UnavailableError):
+        if isinstance(error, UnavailableError) and RELAY_UNKNOWN not in error.message:
             if (RELAY_REFUSED if self._relay else "refused") in error.message:
                 return Refused(error.message)
             return Busy(error.message) if RELAY_BUSY in error.message else error

@@ -17,6 +17,8 @@ ABORT_KEY = "*"
 
 # How a relay's UNAVAILABLE begins when the worker is gone, and when it runs but does not answer.
 RELAY_REFUSED = "relay:"
+# A refusal that ends so is no proof of death: a coordinator that has restarted knows a worker only once it rejoins.
+RELAY_UNKNOWN = "is not a member of this cluster"
 RELAY_BUSY = "busy:"
 
 

@@ -93,7 +93,7 @@ class _Keys:
         self._keys: dict[str, _Key] = {}
 
     def open(self, name: str, rosters: _Rosters) -> _Key:
-        key = self._keys[name] = self._keys.pop(name, None) or _Key(rosters.open(name))
+        key = self._keys[name] = self._keys.pop(name) if name in self._keys else _Key(rosters.open(name))
         oldest_name, oldest = next(iter(self._keys.items()))
         if len(self._keys) > _IDLE_KEYS_KEPT and oldest.last_turn and oldest.last_turn.over.is_set():
             del self._keys[oldest_name]

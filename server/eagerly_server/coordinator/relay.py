@@ -7,7 +7,7 @@ from typing import Any
 import grpc
 
 from eagerly_core.errors import FailedPreconditionError, UnavailableError, error_class
-from eagerly_core.transport.protocol import RELAY_BUSY, RELAY_REFUSED, WORKER_SERVICE
+from eagerly_core.transport.protocol import RELAY_BUSY, RELAY_REFUSED, RELAY_UNKNOWN, WORKER_SERVICE
 from eagerly_core.transport.pulse import NO_HANDSHAKE, process_runs
 from eagerly_core.transport.rpc import RELAY_HEADER, Server, Stub, until_ended
 from eagerly_core.transport.security import Security
@@ -23,8 +23,7 @@ def add_relay(server: Server, security: Security, resolve: Callable[[str], str |
         if not isinstance(named, str):
             raise FailedPreconditionError("this is a coordinator, not a worker; give its address alone to connect()")
         if (address := resolve(named)) is None:
-            # This is no proof of death: after a restart, a worker is unknown until it has joined again.
-            raise UnavailableError(f"{named} is not a member of this cluster")
+            raise UnavailableError(f"{RELAY_REFUSED} {named} {RELAY_UNKNOWN}")
         # A connection for each call: one client's full window then never holds up another's. Each side is
         # read only when the other has taken the last message, which is the back-pressure.
         with Stub(WORKER_SERVICE, address, security) as stub:
