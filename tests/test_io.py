@@ -1,3 +1,4 @@
+import decimal
 import io
 import pickle
 import tracemalloc
@@ -235,3 +236,37 @@ def test_bad_arguments_are_named(tmp_path, arguments, message):
     np.save(tmp_path / "a.npy", TABLE)
     with pytest.raises(errors.InvalidArgumentError, match=message):
         eg.io.load(tmp_path / "a.npy", **arguments)
+
+
+BIG = 1234567890123456789
+
+
+@pytest.mark.parametrize(
+    ("columns", "arguments", "expected"),
+    [
+        ([pa.array([decimal.Decimal(BIG)])], {"dtype": "int64"}, [[BIG]]),
+        ([pa.array([decimal.Decimal(f"{BIG}.00"), None])], {"dtype": "uint64", "missing": 0}, [[BIG], [0]]),
+        ([pa.array([decimal.Decimal("0.25")])], {}, [[0.25]]),
+        ([pa.array([decimal.Decimal(BIG)])], {}, "would round"),
+        ([pa.array([decimal.Decimal(f"{BIG}.5")])], {"dtype": "int64"}, "does not fit"),
+        ([pa.array([-BIG]), pa.array([BIG], pa.uint64())], {}, [[-BIG, BIG]]),
+        ([pa.array([BIG]), pa.array([2**64 - 1], pa.uint64())], {}, [[BIG, 2**64 - 1]]),
+        ([pa.array([-1]), pa.array([2**64 - 1], pa.uint64())], {}, "does not fit"),
+        ([pa.array([BIG, None])], {"missing": -1}, [[BIG], [-1]]),
+        ([pa.array([BIG, None])], {"missing": np.nan}, "would round"),
+        ([pa.array([2**63 - 1]), pa.array([0.5])], {}, "would round"),
+        ([pa.array([BIG]), pa.array([0.5])], {"dtype": "float64"}, [[float(BIG), 0.5]]),
+    ],
+)
+def test_a_parquet_integer_is_read_exactly_or_refused(device, tmp_path, columns, arguments, expected):
+    pq.write_table(pa.table(columns, NAMES[: len(columns)]), path := tmp_path / "t.parquet")
+    if isinstance(expected, str):
+        with pytest.raises(errors.InvalidArgumentError, match=f"row 0, column 'a': .*{expected}"):
+            eg.io.load(path, **arguments).numpy()
+    else:
+        assert eg.io.load(path, **arguments).numpy().tolist() == expected
+
+
+def test_python_numbers_are_saved_exactly(device, tmp_path):
+    eg.io.save(tmp_path / "t.csv", {"id": [BIG], "time": [1700000060.0]})
+    assert (tmp_path / "t.csv").read_text() == f"id,time\n{BIG},1700000060.0\n"

@@ -1,3 +1,6 @@
+import csv
+import io
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -41,7 +44,7 @@ AS_PEOPLE_SAVE_IT = {
     "no last line end": CLEAN.rstrip(),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
-    **{name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32", "cp1252")},
+    **{name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32")},
 }
 
 
@@ -86,6 +89,10 @@ def test_a_table_as_people_save_it_gives_the_same_numbers(tmp_path, form):
         ("a,b\n1,1_000\n", "row 2, column 2 .*not a number", {"columns": 0}, [1]),
         ("a,b\n1,1e999\n", "row 2, column 2 .*too large", {"columns": 0}, [1]),
         ('"a\nb,c\n1,2\n', "row 1: a quote is not closed.*skip_rows=", {"skip_rows": 1}, [[1, 2]]),
+        ("größe,b\n1,2\n".encode("cp1252"), "not text in utf-8 .*encoding=.*cp1252", {"encoding": "cp1252"}, [[1, 2]]),
+        ("1,,3\n4,,6\n", "row 1, column 2.*missing=", {"columns": [0, 2]}, [[1, 3], [4, 6]]),
+        (f"a,b\n{2**53 + 3},0.5\n", "row 2, column 1 .*would round", {"columns": "a", "dtype": "int64"}, [2**53 + 3]),
+        (f'a,b\n"{2**53 + 3}",NA\n', "row 2, column 1 .*would round", {"columns": 0, "dtype": "float64"}, [2**53 + 4]),
         ("名前,b\n1,2\n".encode("shift_jis") + b"\x81\x40\n", "encoding=", {"encoding": "shift_jis"}, [[1, 2]]),
     ],
 )
@@ -109,7 +116,7 @@ def test_what_is_no_table_is_refused(tmp_path, content, message):
 
 def test_the_whole_file_decides_how_each_shard_is_read(tmp_path):
     path = saved(tmp_path, ("a;note\n" + "1.234;x\n" * 40_000 + "2,5;é\n").encode("cp1252"))
-    assert eg.io.load(path, rows=(0, 1), columns="a").numpy().tolist() == [1234]
+    assert eg.io.load(path, rows=(0, 1), columns="a", encoding="cp1252").numpy().tolist() == [1234]
 
 
 def test_a_header_that_is_too_short_does_not_cost_the_first_row(tmp_path):
@@ -173,3 +180,48 @@ def test_any_table_is_read_rightly_or_refused(tmp_path_factory, rows, decimals, 
         assert any(f"{argument}=" in str(error) for argument in ("delimiter", "decimal", "header"))
     else:
         np.testing.assert_array_equal(guessed.numpy(), numbers)
+
+
+@pytest.mark.parametrize("delimiter", ",\t;")
+@pytest.mark.parametrize("header", [True, False])
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [[1, 4], [0, 0], [3, 6]],
+        [[0, 0], [1, 4], [0, 0]],
+        [[1, 0, 3], [4, 0, 6]],
+        [[0, 2, 0], [0, 5, 0]],
+        [[0], [1], [0], [3], [0]],
+    ],
+    ids=str,
+)
+def test_with_missing_every_row_and_column_keeps_its_place(device, tmp_path, rows, header, delimiter):
+    text = io.StringIO()
+    cells = [[number or "" for number in row] for row in rows]
+    csv.writer(text, delimiter=delimiter).writerows([list("abc")[: len(rows[0])]] * header + cells)
+    path = saved(tmp_path, text.getvalue())
+    assert eg.io.load(path, missing=0).numpy().tolist() == rows
+    assert eg.io.info(path, missing=0).shape == np.shape(rows)
+    assert eg.io.load(path, missing=0, rows=(1, 2), columns=-1).numpy().tolist() == [rows[1][-1]]
+
+
+def test_a_blank_line_within_one_column_is_a_missing_value(tmp_path):
+    assert eg.io.load(saved(tmp_path, "a\n1\n\n3\n\n"), missing=0).numpy().tolist() == [[1], [0], [3]]
+
+
+def test_positions_are_not_counted_from_a_guessed_margin(tmp_path):
+    with pytest.raises(errors.InvalidArgumentError, match=r"column 1 is empty.*missing="):
+        eg.io.load(saved(tmp_path, ",2,3\n,5,6\n"), columns=1)
+
+
+@pytest.mark.parametrize("width", [1, 2])
+@pytest.mark.parametrize("name", ["s.csv", "s.tsv"])
+def test_saved_text_reads_back_as_it_was(device, tmp_path, name, width):
+    texts = ["a\rb", "\r", "", "", "c\r\nd\n", " e ", ' ,"; ', "\t", "# f", "\ufeffg", "h 1", "é"]
+    words = np.array([text.encode() for text in texts], object).reshape(-1, width)
+    eg.io.save(tmp_path / name, words, columns=["p", "q"][:width])
+    assert eg.all(eg.io.load(tmp_path / name, dtype="string") == eg.asarray(words))
+    eg.io.save(tmp_path / name, words[:1])
+    with pytest.raises(errors.InvalidArgumentError, match="header="):
+        eg.io.load(tmp_path / name, dtype="string")
+    assert eg.all(eg.io.load(tmp_path / name, dtype="string", header=False) == eg.asarray(words[:1]))

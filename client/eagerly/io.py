@@ -12,10 +12,12 @@ from eagerly._runtime import dispatch
 from eagerly._runtime.backend import Backend
 from eagerly._runtime.devices import DeviceLike, as_device
 from eagerly._runtime.scope import SCOPE
-from eagerly._tensor import Tensor, raw_ops
+from eagerly._tensor import Operand, Tensor, raw_ops
+from eagerly._training import nests
 from eagerly_core import dtypes
 from eagerly_core.dtypes import DType
 from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.formats.casts import exact_array
 from eagerly_core.fs.paths import PathLike, as_text
 from eagerly_core.ops import data_files
 from eagerly_core.ops.registry import Op
@@ -92,12 +94,16 @@ def load(
     - `header`, True or False, is for a first row such as `id,2019` or `2019,2020`.
     - `skip_rows` drops lines from the top, such as a title that is as wide as the table.
     - `skip_footer` drops rows from the bottom. For a last row labelled `Total` or the like, pass 1, or 0 to keep it.
-    - `encoding` is for any but UTF-8, UTF-16, UTF-32 and Windows-1252.
+    - `encoding` is for any but UTF-8, UTF-16 and UTF-32.
 
-    `missing` also stands for `NA` and the like, and for Parquet's nulls. `rows` is clipped as a slice is. A column's
-    name that matches none exactly may differ in case. `dtype` may round floats, but a cast that would change a number
-    in any other way is an error; "string" reads text. Parquet's default dtype is the one common to its columns, and
-    an unnamed pandas index is left out. An npz file's checksum is verified when a whole array is read.
+    `missing` also stands for `NA` and the like, and for Parquet's nulls. With it, or with the dtype "string", every row
+    and column keeps its place; otherwise a CSV file's empty rows and empty margins are left out. `rows` is clipped as a
+    slice is. A column's name that matches none exactly may differ in case.
+
+    The default dtype is float64 for CSV, and for Parquet the one common to its columns; an integer that it would round
+    is an error. A float `dtype` may round, but a cast that would change a number in any other way is an error;
+    "string" reads text. An unnamed pandas index is left out of a Parquet table. An npz file's checksum is verified when
+    a whole array is read.
     """
     wanted = list(key) if isinstance(key, list | tuple) else [key]
     selection = {
@@ -158,12 +164,16 @@ def save(
     if columns is not None and (isinstance(columns, str) or not all(isinstance(name, str) for name in columns)):
         raise InvalidArgumentError(f"columns= must be a list of names, not {columns!r:.200}")
     request = {"format": _request([], {"format": format})["format"], "keys": names, "names": list(columns or ())}
-    tensors = list(value.values()) if named else [value]
+    tensors = [each if _has_tensors(each) else exact_array(each) for each in (value.values() if named else [value])]
     if _as_parallel(_place(device, tensors)):
         raise InvalidArgumentError(f"every member of a parallel device would write {path}; unpack() and save each")
     done = raw_ops._SaveFile(tensors, path=as_text(path), request=json.dumps(request), device=device)
     if SCOPE.get().tracer is None:
         done.numpy()
+
+
+def _has_tensors(value: Any) -> bool:
+    return any(isinstance(leaf, Operand) for leaf in nests.flatten(value))
 
 
 def _place(device: DeviceLike | None, tensors: Sequence[Any] = ()) -> Backend:

@@ -23,16 +23,18 @@ from eagerly_core.fs import Reader
 _SAMPLE_LINES = 200
 _SAMPLE_CHARACTERS = 100_000
 _BATCH_CELLS = 30_000
+_SEPARATORS = " \t\r\n,;|"
 _TOTAL = re.compile(r"(grand |sub-?)?(totals?|totale|totaal|sum|summe|somme|suma|gesamt):?", re.IGNORECASE)
 
 
 class Layout(NamedTuple):
-    encoding: str
+    encoding: str | None
     delimiter: str
     skipped: int  # Lines before the first row of data.
     width: int  # Cells in a record, with those of empty columns.
+    keeps_gaps: bool  # As in `Options`.
     rows: int = 0
-    columns: tuple[int, ...] = ()  # The cells of a record that have a name or data.
+    columns: tuple[int, ...] = ()  # The cells of a record, without any empty margins.
     names: tuple[str, ...] | None = None
     marks: tuple[str, ...] = ()  # Each column's decimal mark, as `numerals` names them.
     is_plain: bool = False  # Whether `plain_blocks` reads every row.
@@ -40,10 +42,9 @@ class Layout(NamedTuple):
 
 def batches(reader: Reader, layout: Layout, start: int = 0, stop: int | None = None) -> Iterator[list[Record]]:
     """The rows of data, a few at a time."""
-    with contextlib.closing(csv_text.lines(reader, layout.encoding)) as text:  # type: ignore[type-var]
+    with contextlib.closing(csv_text.lines(reader, layout.encoding)) as text:
         found = csv_text.records(reader.path, text, layout.delimiter, layout.skipped)
-        data = (each for each in found if len(each.cells) >= layout.width or not _is_aside(each))
-        wanted = itertools.islice(data, start, stop)
+        wanted = itertools.islice(_rows_among(found, layout), start, stop)
         while batch := list(itertools.islice(wanted, max(1, _BATCH_CELLS // layout.width))):
             yield batch
 
@@ -51,63 +52,83 @@ def batches(reader: Reader, layout: Layout, start: int = 0, stop: int | None = N
 def plain_blocks(reader: Reader, layout: Layout, mark: str, start: int = 0, stop: int | None = None) -> Iterator[Array]:
     """The rows of data by NumPy's far faster parser. Raises ValueError unless all are full of bare numbers."""
     delimiter = None if layout.delimiter == " " else layout.delimiter
-    with contextlib.closing(csv_text.lines(reader, layout.encoding)) as text:  # type: ignore[type-var]
-        wanted = itertools.islice(filter("\n".__ne__, itertools.islice(text, layout.skipped, None)), start, stop)
+    with contextlib.closing(csv_text.lines(reader, layout.encoding)) as text:
+        filled = (line for line in itertools.islice(text, layout.skipped, None) if line.strip(" \r\n"))
+        wanted = itertools.islice(filled, start, stop)
         while lines := list(itertools.islice(wanted, max(1, _BATCH_CELLS // layout.width))):
             if mark == ",":
                 lines = [line.replace(".", "?").replace(",", ".") for line in lines]
             if not all(map(str.strip, lines)):
-                raise ValueError("a line holds only a byte-order or end-of-file mark")
+                raise ValueError("a row is empty")
             block = np.loadtxt(lines, delimiter=delimiter, comments=None, ndmin=2)
             if block.shape != (len(lines), layout.width) or np.isinf(block).any():
                 raise ValueError("the rows have another width, or a number may be too large")
             yield block
 
 
-def _is_aside(record: Record) -> bool:
-    return record.cells == [""] or record.cells[0].startswith("# ")
+def _rows_among(records: Iterator[Record], layout: Layout) -> Iterator[Record]:
+    """Leaves out comments, and the empty records that are not rows of missing values."""
+    blanks: list[Record] = []
+    for record in records:
+        if not record.cells:
+            # In a single column a blank line is an empty cell, except at the end of the file.
+            blanks += [record._replace(cells=[""])] * (layout.keeps_gaps and layout.width == 1)
+        elif _is_gap(record, layout) if record.is_empty else not _is_comment(record, layout):
+            yield from (*blanks, record)
+            blanks.clear()
+
+
+def _is_gap(record: Record, layout: Layout) -> bool:
+    if len(record.cells) == 1:
+        return layout.width == 1 and record.starts_with_quote  # pandas writes `""` for a row of one missing value.
+    return layout.keeps_gaps and len(record.cells) >= layout.width
+
+
+def _is_comment(record: Record, layout: Layout) -> bool:
+    return len(record.cells) < layout.width and record.cells[0].startswith("# ")
 
 
 def find_layout(reader: Reader, options: Options) -> Layout:
-    encodings = [options.encoding] if options.encoding else csv_text.likely_encodings(reader)
-    for encoding in encodings:
-        try:
-            layout, names = _find_top(reader, encoding, options)
-            return _survey_plain(reader, layout, names, options) or _survey(reader, layout, names, options)
-        except UnicodeError as error:
-            reason = str(error)
-    raise InvalidArgumentError(f"{reader.path} is not text in {' or '.join(encodings)} ({reason}); pass its encoding=")
+    layout, names = _find_top(reader, options)
+    return _survey_plain(reader, layout, names, options) or _survey(reader, layout, names, options)
 
 
-def _find_top(reader: Reader, encoding: str, options: Options) -> tuple[Layout, list[str] | None]:
+def _find_top(reader: Reader, options: Options) -> tuple[Layout, list[str] | None]:
     """All that the first lines show: the delimiter, where the data starts, and the header's names."""
-    path, skipped, sample, size = reader.path, options.skip_rows, list[str](), 0
-    for line in itertools.islice(csv_text.lines(reader, encoding), skipped, None):
-        if line.strip():
-            sample.append(line)
-            size += len(line)
-        if len(sample) == _SAMPLE_LINES or (size > _SAMPLE_CHARACTERS and len(sample) > 5):
-            break
-    declared = csv_text.declared_delimiter(sample[0]) if sample else None
-    delimiter = options.delimiter or declared or csv_text.likely_delimiter(sample)
-    found = csv_text.records(path, csv_text.lines(reader, encoding), delimiter, skipped + bool(declared))
-    top = [Record(row, [cell.strip() for cell in cells]) for row, cells in itertools.islice(found, len(sample))]
-    if any(len(record.cells) > 1 for record in top):
-        top = [record for record in top if any(record.cells)]
+    path, skipped, sample, size, count = reader.path, options.skip_rows, list[str](), 0, 0
+    with contextlib.closing(csv_text.lines(reader, options.encoding)) as text:
+        for line in itertools.islice(text, skipped, None):
+            count += 1
+            if line.strip(_SEPARATORS):
+                sample.append(line)
+                size += len(line)
+            if len(sample) == _SAMPLE_LINES or (size > _SAMPLE_CHARACTERS and len(sample) > 5):
+                break
+    delimiter = options.delimiter or csv_text.likely_delimiter(sample)
+    with contextlib.closing(csv_text.lines(reader, options.encoding)) as text:
+        found = list(itertools.islice(csv_text.records(path, text, delimiter, skipped), count))
+    is_wide = any(len(record.cells) > 1 for record in found)
+    top = [
+        record._replace(cells=[cell.strip() for cell in record.cells])
+        for record in found
+        if not record.is_empty or (record.starts_with_quote and not is_wide)
+    ]
     if not top:
         raise InvalidArgumentError(f"{path} holds no table: it is empty" + " after skip_rows=" * bool(skipped))
     if delimiter == " " and options.header is not False:  # The header that numpy.savetxt writes.
-        top = [Record(row, cells[1:] if cells[0] == "#" and len(cells) > 1 else cells) for row, cells in top]
-    has_header, first = _find_start(path, top, options.header)
-    if not (options.delimiter or declared):
+        top = [each._replace(cells=each.cells[1:]) if each.cells[0] == "#" and each.cells[1:] else each for each in top]
+    has_header, first = _find_start(path, top, options)
+    if not options.delimiter:
         _check_not_one_column(path, top, first, has_header, delimiter)
     if options.header is not False and delimiter != " ":
         _check_not_a_short_header(path, top[: first + 1 - has_header])
     names = top[first - 1].cells if has_header else None
     if names:
         names[0] = names[0].removeprefix("# ")
-    skipped = top[first].row - 1 if first < len(top) else 1 << 62
-    return Layout(encoding, delimiter, skipped, len(names or top[first].cells)), names
+    # The data starts right after the header or the title, since its first rows may be empty.
+    above = top[first - 1].row if first else 0
+    start = next((record.row for record in found if record.row > above and (record.cells or has_header)), 1 << 62)
+    return Layout(options.encoding, delimiter, start - 1, len(names or top[first].cells), options.keeps_gaps), names
 
 
 def _span(record: Record) -> int:
@@ -120,15 +141,20 @@ def _is_data(record: Record) -> bool:
     return not filled or any(is_number(cell) or cell.lower() in MISSING for cell in filled)
 
 
-def _find_start(path: str, top: Sequence[Record], header: bool | None) -> tuple[bool, int]:
+def _find_start(path: str, top: Sequence[Record], options: Options) -> tuple[bool, int]:
     """Whether there is a header, and the position of the first record of data, which follows it."""
+    header = options.header
     if header is False:
         return False, 0
-    data = [record for record in top if _is_data(record)] or top
+    is_text = options.dtype == "string" and not any(is_number(cell) for record in top for cell in record.cells)
+    data = [record for record in top if _is_data(record) and not is_text] or top
     spans = collections.Counter(map(_span, reversed(data)))
     span = spans.most_common(1)[0][0]
     if header or data is top:
-        return True, 1 + next(at for at, record in enumerate(top) if _span(record) >= span)
+        at = next(at for at, record in enumerate(top) if _span(record) >= span)
+        if not header and top[at].starts_with_quote:  # `save` quotes text, but not the names above it.
+            raise _name_or_data(path, top[at], 0)
+        return True, at + 1
     body = next(at for at, record in enumerate(top) if _is_data(record) and _span(record) == span)
     # A title is narrower than the table. Text as wide as the table is its header.
     headers = [at for at in range(body) if _span(top[at]) >= span and not _is_data(top[at])]
@@ -136,7 +162,8 @@ def _find_start(path: str, top: Sequence[Record], header: bool | None) -> tuple[
     if headers:
         last = top[headers[-1]]
         # Of two, the upper is a title only if it is a comment, or an empty row parts it from the table alone.
-        is_set_apart = top[headers[-1] - 1].row + 1 < last.row and last.row + 1 == top[headers[-1] + 1].row
+        above, below = top[headers[-1] - 1], top[headers[-1] + 1]  # A quoted cell may fill the lines between.
+        is_set_apart = above.row + 1 < last.row == below.row - 1 and not above.starts_with_quote
         if len(headers) > 1 and not is_set_apart and (upper := top[headers[-2]]).cells[0][:1] != "#":
             raise InvalidArgumentError(
                 f"{path}: rows {upper.row} and {last.row} both look like a header (column 1 has {upper.cells[0]!r} and "
@@ -145,11 +172,15 @@ def _find_start(path: str, top: Sequence[Record], header: bool | None) -> tuple[
         return True, headers[-1] + 1
     first = next(at for at, record in enumerate(top) if _is_data(record) or _is_bare_label(record, top[body]))
     if first + 1 < len(top) and (column := _sign_of_header(top[first].cells, top[first + 1].cells)) is not None:
-        raise InvalidArgumentError(
-            f"{path}, row {top[first].row}, column {column + 1}: {top[first].cells[column]!r} may be a name or data; "
-            "pass header=True if this row names the columns, or header=False"
-        )
+        raise _name_or_data(path, top[first], column)
     return False, first
+
+
+def _name_or_data(path: str, record: Record, column: int) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"{path}, row {record.row}, column {column + 1}: {record.cells[column]!r:.80} may be a name or data; "
+        "pass header=True if this row names the columns, or header=False"
+    )
 
 
 def _is_bare_label(record: Record, body: Record) -> bool:
@@ -207,7 +238,7 @@ def _survey_plain(reader: Reader, layout: Layout, names: list[str] | None, optio
     """What `_survey` would find, if every cell is a bare number by the decimal mark that the first rows show."""
     first = [cell for record in next(batches(reader, layout), ()) for cell in record.cells]
     mark = options.decimal or _fallback_mark(proven_marks(first, set()), layout.delimiter)
-    if not first or mark[:1] in (UNKNOWN, layout.delimiter):
+    if not first or mark[:1] in (UNKNOWN, layout.delimiter) or (layout.keeps_gaps and layout.width == 1):
         return None
     try:
         rows = sum(map(len, plain_blocks(reader, layout, mark)))
@@ -237,7 +268,8 @@ def _survey(reader: Reader, layout: Layout, names: list[str] | None, options: Op
     if options.skip_footer is None and last is not None and rows > 1:
         _check_not_a_total(reader.path, last)
     rows = max(0, rows - (options.skip_footer or 0))
-    kept = tuple(at for at, is_used in enumerate(used) if is_used)
+    filled = [at for at, is_used in enumerate(used) if is_used or layout.keeps_gaps] or [0]
+    kept = tuple(range(filled[0], filled[-1] + 1))
     fallback = options.decimal or _fallback_mark(set().union(*proven), layout.delimiter)
     marks = tuple(fallback if not proven[at] else UNKNOWN if len(proven[at]) > 1 else min(proven[at]) for at in kept)
     return layout._replace(

@@ -1,9 +1,7 @@
 """Text tables. Python's csv module splits them, and NumPy converts their numbers."""
 
 import contextlib
-import csv
 import decimal
-import io
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,7 +12,7 @@ from eagerly_core import dtypes
 from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.formats import numerals
-from eagerly_core.formats.casts import cast
+from eagerly_core.formats.casts import cast, rounded
 from eagerly_core.formats.csv_layout import Layout, batches, find_layout, plain_blocks
 from eagerly_core.formats.csv_text import Record
 from eagerly_core.formats.source import Options, Source, Sources
@@ -22,7 +20,9 @@ from eagerly_core.fs import Reader, Stat, Writer
 from eagerly_core.runtime import Runtime
 
 _SIMPLE = {mark: re.compile(rf"[-+0-9eE {mark}]*") for mark in (".", ",", "")}
+_BARE_NAME = re.compile(r'[^",;|\t\r\n]+')
 _WRITTEN_CELLS = 30_000
+_EXACT_INTEGERS = 2**53  # float64 holds all that are smaller.
 
 # Finding a layout reads the whole file, so those of large files are kept.
 _layouts: dict[tuple[str, Stat, Options], Layout] = {}
@@ -38,7 +38,8 @@ class _Table(Source):
     def __init__(self, reader: Reader, options: Options) -> None:
         self._reader = reader
         self._missing = options.missing
-        key = (reader.path, reader.stat, options._replace(missing=None))
+        self._exact = options.dtype is None
+        key = (reader.path, reader.stat, options._replace(missing=0 if options.keeps_gaps else None, dtype=None))
         self._layout = _layouts.get(key) or find_layout(reader, options)
         if reader.size > _LARGE and reader.stat.version:
             if len(_layouts) >= _LAYOUTS_KEPT:
@@ -48,6 +49,11 @@ class _Table(Source):
         self.names = self._layout.names
 
     def dtype(self, columns: Sequence[int] | None) -> DType:
+        if columns is not None and self.names is None and (margin := self._layout.columns[0]):
+            raise InvalidArgumentError(
+                f"{self._reader.path}: column {margin} is empty, so it is unclear where positions count from; "
+                "pass missing= to count it, or load all the columns"
+            )
         return dtypes.float64
 
     def blocks(
@@ -58,6 +64,8 @@ class _Table(Source):
             # A number that the dtype cannot hold is met again below, where its row is known.
             with contextlib.suppress(ValueError):
                 for block in plain_blocks(self._reader, self._layout, self._layout.marks[0], start, stop):
+                    if self._exact and (abs(block[:, chosen]) >= _EXACT_INTEGERS).any():
+                        raise ValueError("an integer may have been rounded")
                     yield cast(block[:, chosen], dtype, str)
                     start += len(block)
                 return
@@ -67,7 +75,7 @@ class _Table(Source):
 
     def _check_widths(self, batch: Sequence[Record]) -> None:
         layout = self._layout
-        for row, cells in batch:
+        for row, cells, _ in batch:
             if len(cells) != layout.width and (
                 len(cells) <= layout.columns[-1] or any(map(str.strip, cells[layout.width :]))
             ):
@@ -86,10 +94,10 @@ class _Table(Source):
             return f"{self._reader.path}, row {batch[index[0]].row}, column {at + 1}{name}"
 
         if dtype == dtypes.string:
-            return dtypes.to_array([cell.strip() for cell in cells], dtype)
+            return dtypes.to_array(cells, dtype)
         wide = dtypes.float64 if dtype in dtypes.INEXACT else dtypes.uint64 if dtype.kind == "u" else dtypes.int64
         values = _simple_numbers(cells, mark, wide)
-        if values is None:
+        if values is None or (self._exact and (abs(values) >= _EXACT_INTEGERS).any()):
             values = np.array([self._number(cell, mark, wide, where, row) for row, cell in enumerate(cells)], wide)
         return cast(values, dtype, where)
 
@@ -101,9 +109,11 @@ class _Table(Source):
         if text is None:
             raise InvalidArgumentError(f"{where([row])}: {_why_not_a_number(cell)}")
         if wide == dtypes.float64:
-            if not math.isinf(value := float(text)) or "inf" in text.lower():
-                return value
-            raise InvalidArgumentError(f"{where([row])}: {cell:.80} is too large for any dtype")
+            if math.isinf(value := float(text)) and "inf" not in text.lower():
+                raise InvalidArgumentError(f"{where([row])}: {cell:.80} is too large for any dtype")
+            if self._exact and text.lstrip("+-").isdigit() and int(text) != value:
+                raise rounded(where([row]), text, wide)
+            return value
         exact, limits = decimal.Decimal(text), np.iinfo(wide)
         if exact.is_finite() and limits.min <= exact <= limits.max and exact == int(exact):
             return int(exact)
@@ -133,16 +143,18 @@ def _why_not_a_number(cell: str) -> str:
 
 
 def write_csv(writer: Writer, columns: Mapping[str, Array], *, header: bool, delimiter: str) -> None:
-    text = io.StringIO()
-    table = csv.writer(text, delimiter=delimiter, lineterminator="\n")
     if header:
-        table.writerow(columns)
+        names = [name if _BARE_NAME.fullmatch(name) else _quoted(name) for name in columns]
+        writer.write(f"{delimiter.join(names)}\n".encode())
     step = max(1, _WRITTEN_CELLS // len(columns))
     for start in range(0, max(1, len(next(iter(columns.values())))), step):
-        table.writerows(zip(*(_spelled(column[start : start + step]) for column in columns.values()), strict=True))
-        writer.write(text.getvalue().encode())
-        text.seek(0)
-        text.truncate()
+        rows = zip(*(_spelled(column[start : start + step]) for column in columns.values()), strict=True)
+        writer.write("".join(f"{delimiter.join(row)}\n" for row in rows).encode())
+
+
+def _quoted(text: str) -> str:
+    """Python's writer leaves text bare that would not read back, such as a lone \\r or a leading space."""
+    return '"' + text.replace('"', '""') + '"'
 
 
 def _spelled(values: Array) -> list[str]:
@@ -150,6 +162,6 @@ def _spelled(values: Array) -> list[str]:
     if values.dtype in dtypes.COMPLEX:
         raise InvalidArgumentError("a text table cannot hold complex numbers; save them as .npy")
     if values.dtype == dtypes.string:
-        return [value.decode() for value in values]
+        return [_quoted(value.decode()) for value in values]
     spelled_as = {dtypes.bool_: dtypes.uint8, dtypes.bfloat16: dtypes.float32}.get(values.dtype, values.dtype)
     return list(values.astype(spelled_as).astype(str).tolist())

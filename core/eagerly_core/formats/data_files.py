@@ -46,16 +46,17 @@ def _format_of(path: str, given: str | None) -> _Format:
 
 
 @contextlib.contextmanager
-def open_arrays(runtime: Runtime, path: str, format: str | None, options: Mapping[str, Any]) -> Iterator[Sources]:
+def open_arrays(runtime: Runtime, path: str, request: Mapping[str, Any]) -> Iterator[Sources]:
+    options, dtype = request["options"], request.get("selection", {}).get("dtype")
     with fs.Files(runtime.host.allowed_paths).open(path) as reader:
         reader._before_read = runtime.check_cancelled
         inner = path[:-3] if path.lower().endswith((".csv.gz", ".tsv.gz", ".txt.gz")) else path
-        found = _format_of(inner, format)
+        found = _format_of(inner, request["format"])
         for name in options.keys() - found.options:
             raise InvalidArgumentError(f"{name}= does not apply to {path}, which is {found.described} file")
         try:
             with parsing(reader.path, found.described):
-                yield found.open(reader, Options(**options))
+                yield found.open(reader, Options(**options, dtype=dtype))
         finally:
             reader.check_unchanged()  # If it did change, that is also the reason for any other error.
 

@@ -9,7 +9,7 @@ from eagerly_core import dtypes
 from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.extras import require
-from eagerly_core.formats.casts import cast
+from eagerly_core.formats.casts import cast, cast_decimals
 from eagerly_core.formats.source import BLOCK, Options, Source, Sources
 from eagerly_core.fs import Reader, Writer
 from eagerly_core.runtime import Runtime
@@ -23,15 +23,16 @@ def _arrow(module: str = "pyarrow") -> Any:
 
 
 def open_parquet(reader: Reader, options: Options) -> Sources:
-    return {"": lambda: _Table(reader, options.missing)}
+    return {"": lambda: _Table(reader, options)}
 
 
 class _Table(Source):
     names: tuple[str, ...]
 
-    def __init__(self, reader: Reader, missing: float | None) -> None:
+    def __init__(self, reader: Reader, options: Options) -> None:
         self._path = reader.path
-        self._missing = missing
+        self._missing = options.missing
+        self._exact = options.dtype is None
         self._file = _arrow("pyarrow.parquet").ParquetFile(
             reader, buffer_size=_READ_BUFFER, pre_buffer=False, page_checksum_verification=True
         )
@@ -63,7 +64,18 @@ class _Table(Source):
             )
         # A float such as NaN cannot stand for a missing integer.
         filler = [self._missing] if isinstance(self._missing, float) and not text else []
-        return dtypes.as_dtype(np.result_type(*found.values(), *filler)) if found else dtypes.float64
+        common = np.result_type(*found.values(), *filler) if found else dtypes.float64
+        if common == dtypes.float64 and found and not filler and dtypes.FLOAT.isdisjoint(found.values()):
+            # NumPy takes float64 for uint64 beside a signed dtype, though that holds neither.
+            return dtypes.uint64 if any(self._exceeds_int64(name) for name in found) else dtypes.int64
+        return dtypes.as_dtype(common)
+
+    def _exceeds_int64(self, name: str) -> bool:
+        """As far as the file's statistics say."""
+        groups = map(self._file.metadata.row_group, range(self._file.num_row_groups))
+        chunks = (group.column(at) for group in groups for at in range(group.num_columns))
+        found = (chunk.statistics for chunk in chunks if chunk.path_in_schema == name)
+        return any(each is not None and each.has_min_max and each.max >= 2**63 for each in found)
 
     def blocks(
         self, start: int, stop: int, columns: Sequence[int] | None, dtype: DType, runtime: Runtime
@@ -96,14 +108,16 @@ class _Table(Source):
                 f"{where([int(absent.argmax())])} has no value; pass missing= with the number that stands for none"
             )
         values = column.drop_null().to_numpy(zero_copy_only=False)
-        if values.dtype == object:
-            is_text = self._dtype_of(self.names.index(name)) == dtypes.string
-            values = dtypes.to_array(values, dtypes.string) if is_text else values.astype(np.float64)
         present = np.flatnonzero(~absent)
-        values = cast(values, dtype, lambda index: where(present[list(index)].tolist()))
+        convert = cast
+        if values.dtype == object and self._dtype_of(self.names.index(name)) == dtypes.string:
+            values = dtypes.to_array(values, dtypes.string)
+        elif values.dtype == object:
+            convert = cast_decimals  # type: ignore[assignment]
+        values = convert(values, dtype, lambda index: where(present[list(index)].tolist()), self._exact)
         if not absent.any():
             return values
-        filled = np.full(len(column), cast(np.array(self._missing), dtype, lambda _: "missing="))
+        filled = np.full(len(column), cast(np.array(self._missing), dtype, lambda _: "missing=", self._exact))
         filled[present] = values
         return filled
 

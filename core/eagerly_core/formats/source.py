@@ -22,6 +22,12 @@ class Options(NamedTuple):
     skip_footer: int | None = None
     encoding: str | None = None
     missing: float | None = None
+    dtype: str | None = None  # The one that was asked for.
+
+    @property
+    def keeps_gaps(self) -> bool:
+        """Whether an empty cell has a value, so that rows and columns of such cells are part of the table."""
+        return self.missing is not None or self.dtype == "string"
 
 
 class Source(abc.ABC):

@@ -36,7 +36,7 @@ def describe_file(*, path: str, request: str, runtime: Runtime) -> Array:
     from eagerly_core.formats import data_files, selection
 
     asked, arrays = json.loads(request), []
-    with data_files.open_arrays(runtime, path, asked["format"], asked["options"]) as sources:
+    with data_files.open_arrays(runtime, path, asked) as sources:
         for key in asked["keys"]:
             source = data_files.find(path, sources, key)
             found: dict[str, Any] = {"shape": source.shape, "dtype": None, "columns": source.names}
@@ -59,7 +59,7 @@ def load_file(*, path: str, request: str, shape: Shape, dtype: DType, runtime: R
     from eagerly_core.formats import data_files, selection
 
     asked = json.loads(request)
-    with data_files.open_arrays(runtime, path, asked["format"], asked["options"]) as sources:
+    with data_files.open_arrays(runtime, path, asked) as sources:
         source = data_files.find(path, sources, *asked["keys"])
         chosen = selection.select(path, source, **asked["selection"])
         if (chosen.dtype, chosen.shape) != (dtype, shape):
