@@ -20,6 +20,7 @@ T0, T1, T2, T3 = (f"{task}/device:CPU:0" for task in TASKS)
 M = [[1.0, 2.0], [3.0, 4.0]]
 MM = [[7.0, 10.0], [15.0, 22.0]]
 
+ROOT = Path(__file__).parents[1]
 PLUGINS = Path(__file__).with_name("plugins.py")
 EAGERLY = [sys.executable, "-m", "eagerly_server"]
 

@@ -13,13 +13,14 @@ from eagerly._runtime.literals import Constant, literal
 from eagerly._runtime.local import LITERALS
 from eagerly._runtime.scope import SCOPE
 from eagerly_core import dtypes
-from eagerly_core.ops import advanced_indexing, slicing
-from eagerly_core.ops.advanced_indexing import TENSOR, format_key
+from eagerly_core.library.arranging import slicing
+from eagerly_core.library.arranging.joining import pack
+from eagerly_core.library.arranging.shapes import shape_, squeeze
+from eagerly_core.library.indexing import advanced_indexing
+from eagerly_core.library.indexing.advanced_indexing import TENSOR, format_key
+from eagerly_core.library.indexing.gather import gather
 from eagerly_core.ops.attrs import Attrs
-from eagerly_core.ops.gather import gather
-from eagerly_core.ops.joining import pack
 from eagerly_core.ops.shape_rules import BadIndexError
-from eagerly_core.ops.shapes import shape_, squeeze
 from eagerly_core.specs import Spec
 
 _EVERYTHING = slice(None)

@@ -13,7 +13,7 @@ from eagerly._runtime.weak import can_yield
 from eagerly_core import dtypes
 from eagerly_core.dtypes import DType
 from eagerly_core.errors import EagerlyError, InvalidArgumentError
-from eagerly_core.ops.unary import REAL_PART, cast
+from eagerly_core.library.elementwise.unary import REAL_PART, cast
 from eagerly_core.specs import Spec
 
 

@@ -4,8 +4,8 @@ from eagerly._operands import static_ints
 from eagerly._runtime.backend import Value
 from eagerly._runtime.dispatch import execute
 from eagerly_core.errors import InvalidArgumentError
-from eagerly_core.ops.matmul import batch_matmul, matmul
-from eagerly_core.ops.shapes import expand_dims, squeeze
+from eagerly_core.library.arranging.shapes import expand_dims, squeeze
+from eagerly_core.library.linalg.matmul import batch_matmul, matmul
 
 
 def matrix_product(a: Value, b: Value) -> Value:

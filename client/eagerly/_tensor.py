@@ -1,7 +1,6 @@
 """Tensors: handles to values on any device, and their operators."""
 
 import asyncio
-import importlib
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -31,17 +30,16 @@ from eagerly._runtime.literals import literal
 from eagerly._runtime.local import LITERALS
 from eagerly._runtime.scope import SCOPE
 from eagerly._views import Family, Index, Path, Reshape, Step, Transpose, index_step, paths_to, replace, stays_a_view
-from eagerly_core import dtypes
+from eagerly_core import built_in, dtypes  # noqa: F401
 from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.library.control.identity import identity
+from eagerly_core.library.linalg.matmul import matmul
 from eagerly_core.ops.attrs import Attrs
 from eagerly_core.ops.builder import OpBuilder
-from eagerly_core.ops.identity import identity
-from eagerly_core.ops.matmul import matmul
 from eagerly_core.ops.registry import Op, lookup
 from eagerly_core.specs import Spec, compatible, format_shape, spec_of
 
-API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 # The dtypes whose range is wide enough to take any everyday Python number.
 _ROOMY = dtypes.INEXACT - {dtypes.float16}
 _HOST_DATA = (int, float, complex, np.ndarray, np.generic, list, tuple, str, bytes)
@@ -127,7 +125,7 @@ _real_abs = unary_function("abs", "Abs")
 
 
 class Operand(Readable):
-    """What tensors and variables have in common: indexing and operators."""
+    """What tensors and variables have in common: indexing and operators. `_numpy` adds NumPy's methods."""
 
     __slots__ = ()
 
@@ -136,17 +134,6 @@ class Operand(Readable):
         if stream is not None:
             raise InvalidArgumentError("to_device: devices have no streams")
         return Tensor(dispatch.move(self._value, as_device(device)))
-
-    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
-        if api_version not in (None, *API_VERSIONS):
-            raise InvalidArgumentError(f"array API version {api_version!r} is unknown; use one of {API_VERSIONS}")
-        return importlib.import_module("eagerly._numpy.namespace").NAMESPACE
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
-        return importlib.import_module("eagerly._numpy").call_ufunc(ufunc, method, inputs, keywords)
-
-    def __array_function__(self, function: Any, types: Any, args: Any, keywords: Any) -> Any:
-        return importlib.import_module("eagerly._numpy").call_function(function, types, args, keywords)
 
     def __len__(self) -> int:
         """The size of the first axis. Unlike `shape`, it waits for a size that is not yet known."""
@@ -194,11 +181,6 @@ class Operand(Readable):
     def _html(self, title: str, content: str = "") -> str:
         row = (format_shape(self.shape), dtypes.name(self.dtype), self.device)
         return html_table(title, ("Shape", "Dtype", "Device"), [row], content)
-
-    def reshape(self, *shape: Any) -> "Tensor":
-        """`eg.reshape` as a method. The standard has none, but libraries that are written for it call one."""
-        reshaped: Tensor = self.__array_namespace__().reshape(self, shape[0] if len(shape) == 1 else shape)
-        return reshaped
 
     @property
     def T(self) -> "Tensor":

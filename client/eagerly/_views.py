@@ -22,9 +22,9 @@ from eagerly._runtime.scope import SCOPE, scoped
 from eagerly_core import dtypes
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import FailedPreconditionError
+from eagerly_core.library.arranging.shapes import reshape, shape_, transpose
 from eagerly_core.ops.attrs import Attrs
 from eagerly_core.ops.registry import Op
-from eagerly_core.ops.shapes import reshape, shape_, transpose
 from eagerly_core.specs import Shape
 
 

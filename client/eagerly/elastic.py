@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 
 from eagerly._cluster.context import Context
-from eagerly._composite.custom import custom_device_of
-from eagerly._composite.parallel import ParallelDevice
+from eagerly._distributed.parallel import ParallelDevice
+from eagerly._extend.custom import custom_device_of
+from eagerly._runtime import nests
 from eagerly._runtime.backend import Backend
 from eagerly._runtime.devices import device as device_scope
 from eagerly._runtime.local import local_device
 from eagerly._runtime.scope import scoped
 from eagerly._runtime.staging import Staging, commit
 from eagerly._tensor import Operand, Tensor, raw_ops
-from eagerly._training import nests
-from eagerly._training.variable import Variable
+from eagerly._variable import Variable
 from eagerly.optim import _Optimizer, _State
 from eagerly_core import dtypes
 from eagerly_core.checkpoint.writer import checksum_of

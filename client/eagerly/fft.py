@@ -10,7 +10,7 @@ from eagerly._runtime.devices import DeviceLike
 from eagerly._tensor import Tensor, raw_ops
 from eagerly_core import dtypes
 from eagerly_core.errors import InvalidArgumentError
-from eagerly_core.ops.fourier import OPPOSITE_NORM, output_dtype
+from eagerly_core.library.linalg.fourier import OPPOSITE_NORM, output_dtype
 from eagerly_core.ops.gradient_tools import size_along, vector_of
 from eagerly_core.ops.shape_rules import normalize_axes
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from eagerly._distributed.packed import pack_variables
 from eagerly._tensor import raw_ops
-from eagerly._tracing.packed import pack_variables
 from eagerly._tracing.stored import Function
 from eagerly_core.errors import AlreadyExistsError, InvalidArgumentError, NotFoundError
 from eagerly_core.graph import function_def

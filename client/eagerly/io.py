@@ -7,19 +7,18 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypedDict, Unpack, overload
 
-from eagerly._composite.parallel import ParallelDevice
-from eagerly._runtime import dispatch
+from eagerly._distributed.parallel import ParallelDevice
+from eagerly._runtime import dispatch, nests
 from eagerly._runtime.backend import Backend
 from eagerly._runtime.devices import DeviceLike, as_device
 from eagerly._runtime.scope import SCOPE
 from eagerly._tensor import Operand, Tensor, raw_ops
-from eagerly._training import nests
 from eagerly_core import dtypes
 from eagerly_core.dtypes import DType
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.formats.casts import exact_array
 from eagerly_core.fs.paths import PathLike, as_text
-from eagerly_core.ops import data_files
+from eagerly_core.library.system import data_files
 from eagerly_core.ops.registry import Op
 
 __all__ = ["Info", "glob", "info", "keys", "load", "save"]

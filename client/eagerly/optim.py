@@ -12,15 +12,15 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from eagerly._composite.parallel import ParallelDevice
-from eagerly._composite.sharded import ShardedVariable
+from eagerly._distributed.parallel import ParallelDevice
+from eagerly._distributed.sharded import ShardedVariable
+from eagerly._indexed_slices import IndexedSlices
+from eagerly._runtime import nests
 from eagerly._runtime.backend import Backend
 from eagerly._runtime.literals import literal
 from eagerly._runtime.scope import SCOPE, scoped
 from eagerly._tensor import Operand, Tensor, from_host, raw_ops
-from eagerly._training import nests
-from eagerly._training.indexed_slices import IndexedSlices
-from eagerly._training.variable import Variable, check_fits, with_shards
+from eagerly._variable import Variable, check_fits, with_shards
 from eagerly_core import dtypes
 from eagerly_core.dtypes import DType
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError

@@ -22,8 +22,8 @@ from eagerly._runtime.devices import DeviceLike
 from eagerly._tensor import Operand, Tensor, raw_ops
 from eagerly_core import dtypes
 from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.library.statistics.random import PHILOX
 from eagerly_core.ops.gradient_tools import is_known, shape_of, size_along, with_shape
-from eagerly_core.ops.random import PHILOX
 from eagerly_core.specs import broadcast_shapes
 
 __all__ = ["normal", "permutation", "randint", "uniform"]

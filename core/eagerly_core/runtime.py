@@ -1,15 +1,13 @@
 """What a kernel may ask of the task that runs it."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import FailedPreconditionError
-
-if TYPE_CHECKING:
-    from eagerly_core.timeline import Timeline
+from eagerly_core.timeline import Timeline
 
 T = TypeVar("T")
 
@@ -33,19 +31,10 @@ class Host:
         """Raises ResourceExhaustedError if the process may not take this much more memory."""
 
 
-class Parked(NamedTuple):
-    """What a kernel returns when it would wait for other clients: the rest of its work.
-
-    A worker calls `finish` in a thread of its own, and goes on with ops that do not need the result.
-    """
-
-    finish: Callable[[], Any]
-
-
 class Runtime:
     """One context on one task. This base has no peers and cannot be cancelled."""
 
-    timeline: "Timeline | None" = None  # Set while `eg.profile` is on.
+    timeline: Timeline | None = None  # Set while `eg.profile` is on.
 
     def __init__(self, host: Host, task: str) -> None:
         self.host = host

@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from eagerly_core import dtypes
-from eagerly_core.runtime import Parked, Runtime
+from eagerly_core.parked import Parked
 from eagerly_core.specs import format_shape
 
 _INPUTS_SHOWN = 6
@@ -109,7 +109,7 @@ class Timeline:
         self._undo.callback(vars(owner).pop, name, None)
         setattr(owner, name, value)
 
-    def transfers(self, runtime: Runtime) -> dict[str, Callable[..., Any]]:
+    def transfers(self, runtime: Any) -> dict[str, Callable[..., Any]]:
         """Timed forms of the methods by which a runtime's kernels talk to other tasks."""
         send, receive, collect, here = runtime.send, runtime.receive, runtime.collect, runtime.task
 

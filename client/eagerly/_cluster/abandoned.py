@@ -98,7 +98,7 @@ def _sweep_contexts(after_cell: bool) -> None:
 
 def _forget_caches(contexts: list["Context"]) -> None:
     """Neither a cached copy of a tensor nor a function's cached placement is a reason to keep a context."""
-    from eagerly._tracing.function import Concrete
+    from eagerly._tracing.concrete import Concrete
 
     def is_theirs(key: Any) -> bool:
         return getattr(key, "context", key) in contexts

@@ -19,11 +19,11 @@ from eagerly._cluster.remote import RemoteBackend
 from eagerly._cluster.router import Router
 from eagerly._cluster.source import ClusterSource
 from eagerly._cluster.task_table import TaskTable
+from eagerly._extend.upload import Upload, upload_module
 from eagerly._html import html_table
 from eagerly._runtime.backend import Device
 from eagerly._runtime.local import local_device
 from eagerly._runtime.scope import SCOPE, DeviceSet, open_contexts
-from eagerly._training.upload import Upload, upload_module
 from eagerly_core.errors import (
     CancelledError,
     DeadlineExceededError,

@@ -29,9 +29,9 @@ from eagerly_core.transport.rpc import Stub, rpc_error
 from eagerly_core.transport.security import Security
 from eagerly_protos.v1 import coordination_pb2 as pb
 from eagerly_protos.v1.worker_pb2 import Status
-from eagerly_server.coordination.keys import MAX_KEY_BYTES, MAX_VALUE_BYTES, check_size
-from eagerly_server.coordination.service import COORDINATION, LONGEST_WAIT
 from eagerly_server.coordinator.calls import cause, seconds
+from eagerly_server.keys.service import COORDINATION, LONGEST_WAIT
+from eagerly_server.keys.store import MAX_KEY_BYTES, MAX_VALUE_BYTES, check_size
 
 DEFAULT_TIMEOUT = 300.0
 _REPLY_SECONDS = 10.0

@@ -5,10 +5,9 @@ from typing import Any
 
 from eagerly._cluster.router import Router
 from eagerly._cluster.worker_link import WorkerLink
-from eagerly._runtime.backend import Value
+from eagerly._runtime.backend import Part, Value
 from eagerly._runtime.local import LocalBackend
 from eagerly._runtime.placement import localize
-from eagerly._runtime.together import Part
 from eagerly_core.errors import CancelledError, as_error, from_status, to_status
 from eagerly_core.runtime import Runtime
 from eagerly_core.transport.protocol import ABORT_KEY

@@ -14,17 +14,16 @@ from eagerly._cluster.local_part import LocalPart
 from eagerly._cluster.task_backend import TaskBackend
 from eagerly._cluster.templates import Templates
 from eagerly._cluster.worker_link import WorkerLink
-from eagerly._runtime.backend import Backend, Device, Value
+from eagerly._runtime.backend import Backend, Device, Part, Value
 from eagerly._runtime.call_site import user_frame
 from eagerly._runtime.literals import Constant
 from eagerly._runtime.local import LocalBackend
 from eagerly._runtime.placement import localize
-from eagerly._runtime.together import Part
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError, UnimplementedError
 from eagerly_core.graph.frames import in_library
+from eagerly_core.library.control.identity import recv_from, send_to
 from eagerly_core.ops.attrs import Attrs
-from eagerly_core.ops.identity import recv_from, send_to
 from eagerly_core.ops.registry import Op
 from eagerly_core.specs import Spec, spec_of
 from eagerly_core.transport.lanes import StreamLane

@@ -11,7 +11,7 @@ from typing import Any
 from eagerly._cluster.unseen_errors import UnseenErrors
 from eagerly._cluster.worker_link import WorkerLink
 from eagerly_core.errors import CancelledError, EagerlyError, from_status, to_status
-from eagerly_core.ops.identity import recv_from, send_to
+from eagerly_core.library.control.identity import recv_from, send_to
 from eagerly_core.transport.mailbox import Mailbox
 from eagerly_core.transport.security import Security
 from eagerly_core.transport.shared_memory import Pool

@@ -21,6 +21,7 @@ from eagerly._math.creation import (
     zeros,
     zeros_like,
 )
+from eagerly._math.data_types import API_VERSIONS as _API_VERSIONS
 from eagerly._math.data_types import __array_namespace_info__, can_cast, finfo, iinfo, isdtype, result_type
 from eagerly._math.elementwise import (
     abs,
@@ -142,7 +143,6 @@ from eagerly._math.statistics import (
     sum,
     var,
 )
-from eagerly._tensor import API_VERSIONS as _API_VERSIONS
 from eagerly_core.dtypes import (
     bfloat16,
     complex64,

@@ -17,6 +17,7 @@ from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.names import DeviceName
 from eagerly_core.specs import MAX_RANK
 
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 _KINDS = {
     "bool": frozenset({dtypes.bool_}),
     "signed integer": dtypes.SIGNED,

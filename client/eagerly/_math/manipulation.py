@@ -21,7 +21,7 @@ from eagerly._operands import static_ints, value_of
 from eagerly._tensor import Tensor, View, raw_ops
 from eagerly_core import dtypes, specs
 from eagerly_core.errors import InvalidArgumentError
-from eagerly_core.ops import shapes
+from eagerly_core.library.arranging import shapes
 from eagerly_core.ops.gradient_tools import is_known, reshape_like, shape_of, with_shape
 from eagerly_core.ops.shape_rules import normalize_axes
 

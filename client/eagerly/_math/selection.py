@@ -10,7 +10,7 @@ from eagerly._math.manipulation import flattened
 from eagerly._tensor import Tensor, raw_ops
 from eagerly_core import dtypes
 from eagerly_core.errors import InvalidArgumentError
-from eagerly_core.ops.advanced_indexing import take_along
+from eagerly_core.library.indexing.advanced_indexing import take_along
 from eagerly_core.ops.gradient_tools import size_along
 from eagerly_core.specs import normalize_axis
 

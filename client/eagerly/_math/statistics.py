@@ -24,10 +24,10 @@ from eagerly._operands import as_float
 from eagerly._tensor import Tensor, raw_ops, unchanged
 from eagerly_core import dtypes
 from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.library.arranging.slicing import along
 from eagerly_core.ops.floats import WIDER
 from eagerly_core.ops.gradient_tools import size_along, vector_of, with_shape
 from eagerly_core.ops.shape_rules import normalize_axes
-from eagerly_core.ops.slicing import along
 from eagerly_core.specs import normalize_axis
 
 _SUMMED_AS = dict.fromkeys({dtypes.bool_, *dtypes.SIGNED}, dtypes.int64) | dict.fromkeys(dtypes.UNSIGNED, dtypes.uint64)

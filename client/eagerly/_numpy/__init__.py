@@ -1,124 +1,21 @@
-"""What happens when a NumPy function is given a tensor.
+"""What makes tensors at home in code that was written for NumPy."""
 
-One that eagerly has runs on the tensor's device, where tapes and traces record it. Any other gets the fetched
-elements, unless that would lose a gradient or freeze a value in a trace.
-"""
-
-import functools
-import inspect
-from collections.abc import Callable, Mapping, Sequence
+import types
 from typing import Any
 
-import numpy as np
-
-from eagerly._numpy.functions import FUNCTIONS, Lacking
-from eagerly._numpy.ufuncs import ufunc_method
-from eagerly._readable import is_recorded
-from eagerly._runtime.scope import SCOPE
-from eagerly._tensor import Operand, Tensor, Writable
-from eagerly._training import nests
-from eagerly_core import dtypes
-from eagerly_core.errors import InvalidArgumentError, UnimplementedError
-
-_WRITE_TO_FIRST = {np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask}
-_signature = functools.cache(inspect.signature)
+from eagerly import _math
+from eagerly._numpy.namespace import namespace_method
+from eagerly._numpy.protocols import array_function, array_ufunc
+from eagerly._tensor import Operand, Tensor
 
 
-def call_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], keywords: dict[str, Any]) -> Any:
-    outs = keywords.get("out", ())
-    if any(_overrides(type(each)) for each in (*inputs, *outs)):
-        return NotImplemented
-    name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-    if len(outs) == 1:
-        keywords["out"] = outs[0]
-    return _call(name, ufunc_method(ufunc, method), getattr(ufunc, method), inputs, keywords, method == "at")
+def reshape(self: Operand, *shape: Any) -> Tensor:
+    """`eg.reshape` as a method. The standard has none, but libraries that are written for it call one."""
+    return _math.reshape(self, shape[0] if len(shape) == 1 else shape)
 
 
-def call_function(function: Any, types: Sequence[type], args: Sequence[Any], keywords: dict[str, Any]) -> Any:
-    if not all(issubclass(kind, Operand | np.ndarray) for kind in types):
-        return NotImplemented
-    return _call(function.__name__, FUNCTIONS.get(function), function, args, keywords, function in _WRITE_TO_FIRST)
-
-
-def _overrides(kind: type) -> bool:
-    """Whether another library's array, such as a pandas Series, should get its turn instead."""
-    return not issubclass(kind, Operand | np.ndarray) and hasattr(kind, "__array_ufunc__")
-
-
-def _call(
-    name: str,
-    ours: Callable[..., Any] | None,
-    numpys: Callable[..., Any],
-    args: Sequence[Any],
-    keywords: dict[str, Any],
-    writes_to_first: bool,
-) -> Any:
-    out, rest = keywords.get("out"), {key: value for key, value in keywords.items() if key != "out"}
-    leaves = nests.flatten((args, rest))
-    is_plain = not any(isinstance(leaf, np.ndarray) and type(leaf) is not np.ndarray for leaf in leaves)
-    if ours is not None and is_plain and (out is None or isinstance(out, Writable)) and _takes(ours, args, rest):
-        try:
-            result = ours(*args, **rest)
-        except Lacking:
-            pass
-        except InvalidArgumentError:
-            # NumPy takes more dtypes than the standard does, as in `np.add` of bools. With floats it is a mistake.
-            if all(leaf.dtype in dtypes.INEXACT for leaf in leaves if isinstance(leaf, Operand | np.ndarray)):
-                raise
-        else:
-            if out is None:
-                return result
-            out[...] = result
-            return out
-    return _on_host(name, numpys, args, keywords, writes_to_first)
-
-
-def _takes(function: Callable[..., Any], args: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
-    try:
-        _signature(function).bind(*args, **keywords)
-    except TypeError:
-        return False
-    return True
-
-
-def _on_host(
-    name: str, function: Callable[..., Any], args: Sequence[Any], keywords: dict[str, Any], writes_to_first: bool
-) -> Any:
-    if SCOPE.get().tracer is not None:
-        raise UnimplementedError(
-            f"eagerly cannot trace this call of NumPy's {name}, whose result would be frozen in the graph; "
-            "write it with eagerly's functions, call it outside the traced code, or make it an op with eg.register_op"
-        )
-    candidates = [*nests.flatten(keywords.get("out")), *(args[:1] if writes_to_first else ())]
-    # NumPy writes to a copy of each of these, which is then stored.
-    written = {id(each): (each, each.numpy().copy()) for each in candidates if isinstance(each, Writable)}
-    recorded = False
-
-    def fetched(leaf: Any) -> Any:
-        nonlocal recorded
-        if not isinstance(leaf, Operand):
-            return leaf
-        value = leaf._value
-        recorded = recorded or is_recorded(value)
-        return written[id(leaf)][1] if id(leaf) in written else Tensor(value).numpy()
-
-    given, named = nests.map_leaves(fetched, (tuple(args), keywords))
-    if recorded and any(each is not None for each in candidates):
-        raise _lost_gradient(name)
-    result = function(*given, **named)
-    if recorded and not all(map(_has_no_gradient, nests.flatten(result))):
-        raise _lost_gradient(name)
-    for tensor, array in written.values():
-        tensor[...] = array
-    return next((tensor for tensor, array in written.values() if array is result), result)
-
-
-def _has_no_gradient(result: Any) -> bool:
-    return isinstance(result, int | str | np.dtype) or np.asarray(result).dtype.kind in "biu"
-
-
-def _lost_gradient(name: str) -> UnimplementedError:
-    return UnimplementedError(
-        f"this call of NumPy's {name} cannot run on the tensor's device, so the tape would lose its gradient; "
-        "write it with eagerly's functions, or pass eg.stop_gradient of the tensor to treat it as a constant"
-    )
+def attach(eagerly: types.ModuleType) -> None:
+    """Gives tensors and variables their NumPy methods. These need the whole namespace, which is built on tensors."""
+    methods = {"__array_function__": array_function, "__array_ufunc__": array_ufunc, "reshape": reshape}
+    for name, method in (methods | {"__array_namespace__": namespace_method(eagerly)}).items():
+        setattr(Operand, name, method)

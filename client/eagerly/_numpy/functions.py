@@ -9,9 +9,9 @@ import numpy as np
 
 from eagerly import _math as eg
 from eagerly import fft, linalg
-from eagerly._einsum import einsum
 from eagerly._indexing import sized
 from eagerly._math.arguments import operand, tensor
+from eagerly._math.einsum import einsum
 from eagerly._math.manipulation import flattened
 from eagerly._numpy.namespace import awaited
 from eagerly._numpy.ufuncs import floating

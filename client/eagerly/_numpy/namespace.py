@@ -5,7 +5,6 @@ mean float64, learn from an error that a namespace cannot compute with text, and
 """
 
 import functools
-import importlib
 import types
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from eagerly import _math, linalg
-from eagerly._math.data_types import _Inspection
+from eagerly._math.data_types import API_VERSIONS, _Inspection
 from eagerly._operands import HasValue, holds_tensors
 from eagerly._runtime.backend import CUSTOM_PULL
 from eagerly._runtime.scope import SCOPE
@@ -21,6 +20,7 @@ from eagerly._tensor import Tensor
 from eagerly_core import dtypes
 from eagerly_core.errors import InvalidArgumentError
 
+_CREATING = ("arange", "empty", "eye", "full", "linspace", "ones", "zeros")
 _DOUBLE = {"real floating": dtypes.float64, "complex floating": dtypes.complex128}
 
 
@@ -76,13 +76,18 @@ def _variant(module: types.ModuleType, **changes: Any) -> types.ModuleType:
     return variant
 
 
-NAMESPACE = _variant(
-    importlib.import_module("eagerly"),
-    asarray=_asarray,
-    linalg=_variant(linalg, cholesky=awaited(linalg.cholesky)),
-    __array_namespace_info__=_DoubleInspection,
-    **{
-        name: _in_double(getattr(_math, name))
-        for name in ("arange", "empty", "eye", "full", "linspace", "ones", "zeros")
-    },
-)
+def namespace_method(eagerly: types.ModuleType) -> Callable[..., types.ModuleType]:
+    namespace = _variant(
+        eagerly,
+        asarray=_asarray,
+        linalg=_variant(linalg, cholesky=awaited(linalg.cholesky)),
+        __array_namespace_info__=_DoubleInspection,
+        **{name: _in_double(getattr(_math, name)) for name in _CREATING},
+    )
+
+    def __array_namespace__(self: Any, /, *, api_version: str | None = None) -> types.ModuleType:
+        if api_version not in (None, *API_VERSIONS):
+            raise InvalidArgumentError(f"array API version {api_version!r} is unknown; use one of {API_VERSIONS}")
+        return namespace
+
+    return __array_namespace__

@@ -21,10 +21,10 @@ from eagerly._runtime.call_site import user_frame
 from eagerly._runtime.local import LOCAL_RUNTIME, local_device
 from eagerly._runtime.scope import current_context
 from eagerly_core.errors import EagerlyError, FailedPreconditionError, InvalidArgumentError, from_status
+from eagerly_core.library.system.timeline_ops import MOST_EVENTS, read_clock, start_timeline, stop_timeline
 from eagerly_core.names import LOCAL_TASK
 from eagerly_core.ops.attrs import Attrs
 from eagerly_core.ops.registry import Op
-from eagerly_core.ops.timeline_ops import MOST_EVENTS, read_clock, start_timeline, stop_timeline
 from eagerly_core.runtime import Runtime
 from eagerly_core.timeline import Label, Recording, Timeline, describe, label_of, short
 from eagerly_core.transport.protocol import OUTPUT_STRIDE

@@ -7,8 +7,8 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TextIO
 
+from eagerly_core.text import table
 from eagerly_core.timeline import Event, Label, Recording, short
-from eagerly_server.monitoring.text import table
 
 
 class Track(NamedTuple):

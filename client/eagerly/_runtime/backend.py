@@ -3,7 +3,8 @@
 import abc
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,9 +14,6 @@ from eagerly_core.names import DeviceName
 from eagerly_core.ops.attrs import Attrs
 from eagerly_core.ops.registry import Op
 from eagerly_core.specs import Spec
-
-if TYPE_CHECKING:
-    from eagerly._runtime.together import Part
 
 # An op with no placement goes to the input whose backend has the highest pull.
 LOCAL_PULL, REMOTE_PULL, CUSTOM_PULL = 1, 2, 3
@@ -97,7 +95,7 @@ class Backend(abc.ABC):
         return self.download(value)
 
     def execute_together(self, parts: Sequence["Part"]) -> list[Sequence[Value]]:
-        """See `together.execute_together`. This is called on the part's backend that has the highest pull."""
+        """See the function `execute_together`. This is called on the part's backend that has the highest pull."""
         if len(parts) != 1:
             raise UnimplementedError(f"{self.device} cannot take part in an op that spans tasks")
         return [self.execute(parts[0].op, parts[0].inputs, parts[0].attrs)]
@@ -147,3 +145,24 @@ class Backend(abc.ABC):
 def _weight(value: Value) -> float:
     nbytes = value.spec.nbytes
     return math.inf if nbytes is None else nbytes
+
+
+class Part(NamedTuple):
+    """One task's op. Its kernel may send to and receive from `peers`, by default all the other parts' tasks."""
+
+    backend: Backend
+    op: Op
+    inputs: Sequence[Value]
+    attrs: Attrs = ()
+    peers: tuple[str, ...] | None = None
+
+
+_pull_of = attrgetter("backend.pull")
+
+
+def execute_together(parts: Sequence[Part]) -> list[Sequence[Value]]:
+    """Queues all the parts or none, at most one for each task. A local part runs in this thread.
+
+    Tapes and tracers do not see it.
+    """
+    return max(parts, key=_pull_of).backend.execute_together(parts)

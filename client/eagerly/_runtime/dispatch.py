@@ -12,8 +12,8 @@ from eagerly._runtime.split import execute_split
 from eagerly._runtime.weak import execute_weak
 from eagerly_core.dtypes import resource
 from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.library.control.identity import identity
 from eagerly_core.ops.attrs import Attrs
-from eagerly_core.ops.identity import identity
 from eagerly_core.ops.registry import Op
 
 

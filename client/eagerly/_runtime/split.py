@@ -4,10 +4,9 @@ import functools
 from collections.abc import Sequence
 from operator import attrgetter
 
-from eagerly._runtime.backend import Backend, Value
+from eagerly._runtime.backend import Backend, Part, Value, execute_together
 from eagerly._runtime.local import local_device
 from eagerly._runtime.placement import transfer
-from eagerly._runtime.together import Part, execute_together
 from eagerly_core.names import DeviceName
 from eagerly_core.ops.attrs import Attrs
 from eagerly_core.ops.registry import Op, Share

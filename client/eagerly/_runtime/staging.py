@@ -3,8 +3,8 @@
 from collections.abc import Collection, Sequence
 
 from eagerly._runtime.backend import CUSTOM_PULL, Value
+from eagerly_core.library.state.variable_ops import assign_variable, read_variable, var_handle, var_is_initialized
 from eagerly_core.ops import staging_ops
-from eagerly_core.ops.variable_ops import assign_variable, read_variable, var_handle, var_is_initialized
 
 
 class Staging:

@@ -10,9 +10,9 @@ from eagerly._runtime.backend import Device, Value
 from eagerly._runtime.literals import Constant
 from eagerly_core import dtypes
 from eagerly_core.dtypes import DType
+from eagerly_core.library.elementwise.unary import cast
 from eagerly_core.ops.attrs import Attrs
 from eagerly_core.ops.registry import Op
-from eagerly_core.ops.unary import cast
 
 Run = Callable[[Op, Sequence[Value], Attrs, Device | None], Sequence[Value]]
 

@@ -17,10 +17,10 @@ from eagerly._tensorflow.link import Request, Slot, StockLink
 from eagerly_core import dtypes
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import EagerlyError, ResourceExhaustedError
+from eagerly_core.library.control import function_ops
+from eagerly_core.library.control.identity import identity
 from eagerly_core.ops import attrs as attr_kinds
-from eagerly_core.ops import function_ops
 from eagerly_core.ops.attrs import Attrs
-from eagerly_core.ops.identity import identity
 from eagerly_core.ops.registry import Call, Op
 from eagerly_core.specs import Spec, spec_of
 from eagerly_core.tensor_codec import tensor_from_proto, tensor_to_proto

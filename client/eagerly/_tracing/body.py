@@ -9,17 +9,16 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from eagerly._composite.origins import COMBINED, PACKED
-from eagerly._runtime import dispatch
+from eagerly._autodiff.recording import Recording
+from eagerly._distributed.origins import COMBINED, PACKED
+from eagerly._runtime import composite, dispatch
 from eagerly._runtime.backend import Value
 from eagerly._runtime.scope import SCOPE
 from eagerly._tensor import Tensor
-from eagerly._tracing import composite
 from eagerly._tracing.launch import Launcher
 from eagerly._tracing.observer import observing
 from eagerly._tracing.sites import CallersDevices, Placement
 from eagerly._tracing.trace import Segment, Trace, current_trace, running_trace
-from eagerly._training.recording import Recording
 from eagerly_core.graph.ir import Function
 from eagerly_core.graph.pruning import prune
 from eagerly_core.ops.registry import Op

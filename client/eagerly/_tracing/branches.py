@@ -4,9 +4,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from eagerly._runtime import composite, nests
 from eagerly._runtime.backend import Value
 from eagerly._tensor import Operand, Tensor
-from eagerly._tracing import composite
 from eagerly._tracing.body import Body, record
 from eagerly._tracing.control_flow import (
     as_predicate,
@@ -23,7 +23,6 @@ from eagerly._tracing.control_flow import (
 )
 from eagerly._tracing.signature import as_value
 from eagerly._tracing.trace import Trace, current_trace
-from eagerly._training import nests
 from eagerly_core.dtypes import DType
 from eagerly_core.errors import InvalidArgumentError
 

@@ -7,21 +7,19 @@ Pruning removes all of that unless a gradient is taken.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from eagerly._runtime import dispatch
+from eagerly._runtime import composite, dispatch, nests
 from eagerly._runtime.backend import Value
 from eagerly._runtime.literals import literal
 from eagerly._runtime.scope import SCOPE
 from eagerly._tensor import Tensor, raw_ops
-from eagerly._tracing import composite
-from eagerly._tracing.function import Concrete
+from eagerly._tracing.concrete import Concrete
 from eagerly._tracing.signature import as_value
 from eagerly._tracing.sites import Site
 from eagerly._tracing.trace import Trace
-from eagerly._training import nests
-from eagerly._training.variable import Variable
+from eagerly._variable import Variable
 from eagerly_core import dtypes
 from eagerly_core.errors import InvalidArgumentError
-from eagerly_core.ops import function_ops
+from eagerly_core.library.control import function_ops
 from eagerly_core.specs import Spec, common_shape, compatible
 
 

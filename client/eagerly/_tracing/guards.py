@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from eagerly._runtime import composite
 from eagerly._tensor import Operand, Tensor
-from eagerly._tracing import composite
 
 # What an attribute or item is when it does not exist, and when it cannot be found without running the user's code.
 MISSING, UNKNOWN = object(), object()

@@ -9,15 +9,14 @@ from typing import Any
 import numpy as np
 
 from eagerly._cluster.remote import RemoteBackend
-from eagerly._runtime.backend import LOCAL_PULL, Backend, Device, Value
+from eagerly._runtime.backend import LOCAL_PULL, Backend, Device, Part, Value, execute_together
 from eagerly._runtime.scope import SCOPE, scoped
-from eagerly._runtime.together import Part, execute_together
 from eagerly._tracing.sites import Placement
 from eagerly._tracing.stepwise import Stepwise
 from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.graph import calls as call_ops
 from eagerly_core.graph import function_def, partition
 from eagerly_core.graph.ir import Function, Node
-from eagerly_core.ops import function_ops
 from eagerly_core.ops.attrs import Attrs, FunctionRef
 from eagerly_core.ops.registry import Call, Op
 from eagerly_core.specs import Spec
@@ -35,7 +34,7 @@ class _Registered(Op):
     """One task's part of a function, and the op that calls it there. That op's outputs are known beforehand."""
 
     def __init__(self, function: Function, library: bytes, device: Device) -> None:
-        wire = function_ops.call_writing_function if function.writes else function_ops.call_function
+        wire = call_ops.call_writing_function if function.writes else call_ops.call_function
         super().__init__(wire.name, wire.signature, wire.kernel, None, stateful=True, writes=wire.writes)
         inputs, outputs = [node.specs[0] for node in function.parameters], [edge.spec for edge in function.outputs]
         attrs = {"Tin": tuple(spec.dtype for spec in inputs), "Tout": tuple(spec.dtype for spec in outputs)}
@@ -58,7 +57,7 @@ class _Registered(Op):
         """The function on the task, which a worker that is new or has restarted gets now."""
         handle = self._handle
         if handle is None or handle.backend is not backend:
-            handle, done = backend.execute(function_ops.define_function, [backend.upload(self._library)], ())
+            handle, done = backend.execute(call_ops.define_function, [backend.upload(self._library)], ())
             self._handle = handle
             if isinstance(backend, RemoteBackend):
                 backend.link.ask((FETCH, done.data), self._answered)

@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from eagerly._composite.origins import COPIED
-from eagerly._runtime import dispatch
+from eagerly._distributed.origins import COPIED
+from eagerly._runtime import composite, dispatch, nests
 from eagerly._runtime.backend import Value
 from eagerly._runtime.literals import literal
 from eagerly._tensor import Tensor, raw_ops
-from eagerly._tracing import composite
 from eagerly._tracing.body import Body, record
 from eagerly._tracing.control_flow import (
     as_predicate,
@@ -29,12 +28,11 @@ from eagerly._tracing.control_flow import (
 )
 from eagerly._tracing.signature import as_value
 from eagerly._tracing.trace import Trace, current_trace, running_trace
-from eagerly._training import nests
 from eagerly_core import dtypes
 from eagerly_core.errors import InvalidArgumentError, UnimplementedError
+from eagerly_core.library.control.identity import identity
+from eagerly_core.library.elementwise.unary import cast
 from eagerly_core.ops.floats import WIDER
-from eagerly_core.ops.identity import identity
-from eagerly_core.ops.unary import cast
 from eagerly_core.specs import Spec
 
 

@@ -18,7 +18,7 @@ from eagerly._tracing.trace import running_trace
 from eagerly_core import dtypes
 from eagerly_core.graph import ir
 from eagerly_core.graph.ir import Edge, Function, Node
-from eagerly_core.ops.identity import identity
+from eagerly_core.library.control.identity import identity
 from eagerly_core.specs import spec_of
 
 

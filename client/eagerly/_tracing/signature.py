@@ -6,19 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from eagerly._indexed_slices import IndexedSlices
 from eagerly._operands import fitted
-from eagerly._runtime import dispatch
+from eagerly._runtime import composite, dispatch
 from eagerly._runtime.backend import CUSTOM_PULL, Value
 from eagerly._runtime.literals import literal
 from eagerly._tensor import Operand, Tensor
-from eagerly._tracing import composite
-from eagerly._training.indexed_slices import IndexedSlices
-from eagerly._training.variable import Variable, fitting
+from eagerly._variable import Variable, fitting
 from eagerly_core import dtypes
 from eagerly_core.dtypes import DType
 from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.library.elementwise.unary import cast
 from eagerly_core.ops import attrs
-from eagerly_core.ops.unary import cast
 from eagerly_core.specs import Shape, Spec
 
 

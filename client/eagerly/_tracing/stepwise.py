@@ -10,7 +10,7 @@ from eagerly._tracing.sites import Placement
 from eagerly_core import dtypes
 from eagerly_core.graph import ir
 from eagerly_core.graph.ir import Function, Node
-from eagerly_core.ops.identity import const, identity
+from eagerly_core.library.control.identity import const, identity
 from eagerly_core.specs import spec_of
 
 

@@ -5,10 +5,10 @@ from typing import Any, Self
 
 from eagerly._runtime.backend import Value
 from eagerly._tensor import Tensor
-from eagerly._tracing.function import TracedFunction
 from eagerly._tracing.replay import replay
 from eagerly._tracing.signature import as_value
-from eagerly._training.variable import Variable
+from eagerly._tracing.traced import Traced
+from eagerly._variable import Variable
 from eagerly_core import dtypes
 from eagerly_core.errors import InvalidArgumentError, NotFoundError
 from eagerly_core.graph import dot, function_def, ir
@@ -135,9 +135,9 @@ class Function:
         return f"<Function {self.name}({inputs}) -> ({', '.join(str(edge.spec) for edge in self._graph.outputs)})>"
 
 
-def _traced(graph: ir.Function) -> TracedFunction:
+def _traced(graph: ir.Function) -> Traced:
     def run(*tensors: Tensor) -> list[Tensor]:
         return list(map(Tensor, replay(graph, [tensor._value for tensor in tensors])))
 
     run.__name__ = graph.name
-    return TracedFunction(run)
+    return Traced(run)

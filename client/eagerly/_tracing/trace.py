@@ -5,11 +5,10 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from eagerly._runtime import dispatch
+from eagerly._runtime import composite, dispatch
 from eagerly._runtime.backend import CUSTOM_PULL, Device, Value
 from eagerly._runtime.placement import transfer
 from eagerly._runtime.scope import SCOPE, Recorder, Scope, scoped
-from eagerly._tracing import composite
 from eagerly._tracing.guards import Guards
 from eagerly._tracing.sites import CALLER, CALLERS_GUARD, CallersDevices, Request, Site, Sites, leaked
 from eagerly._views import Storage
@@ -17,9 +16,9 @@ from eagerly_core.dtypes import resource
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.graph import frames, ir
 from eagerly_core.graph.ir import Edge, Function, Node
+from eagerly_core.library.control.identity import identity
 from eagerly_core.names import DeviceName
 from eagerly_core.ops.attrs import Attrs
-from eagerly_core.ops.identity import identity
 from eagerly_core.ops.registry import Op
 from eagerly_core.specs import Spec
 

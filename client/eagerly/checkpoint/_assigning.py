@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from eagerly._runtime.backend import Backend, Value
 from eagerly.checkpoint import _tasks
 from eagerly_core.errors import CancelledError, EagerlyError
-from eagerly_core.ops.checkpoint_ops import assign_variables
-from eagerly_core.ops.variable_ops import destroy_resource
+from eagerly_core.library.state.variable_ops import destroy_resource
+from eagerly_core.library.system.checkpoint_ops import assign_variables
 
 _MOST_INTERRUPTIONS = 3
 

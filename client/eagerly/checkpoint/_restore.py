@@ -20,7 +20,7 @@ from eagerly_core.checkpoint.reader import OBJECT_SUFFIX, Reader
 from eagerly_core.checkpoint.writer import checksum_of
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import DataLossError, EagerlyError, InvalidArgumentError, NotFoundError
-from eagerly_core.ops import checkpoint_ops as ops
+from eagerly_core.library.system import checkpoint_ops as ops
 from eagerly_core.specs import Spec, compatible
 from eagerly_core.transport.protocol import LARGE
 

@@ -16,7 +16,7 @@ from eagerly_core.checkpoint.writer import Place
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.formats.casts import exact_array
-from eagerly_core.ops import checkpoint_ops as ops
+from eagerly_core.library.system import checkpoint_ops as ops
 from eagerly_core.ops.registry import Op
 from eagerly_protos.v1.checkpoint_pb2 import BundleEntry
 

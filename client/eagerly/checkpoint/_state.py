@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from eagerly._composite.custom import _CustomBackend
-from eagerly._composite.sharded import ShardedVariable
+from eagerly._distributed.sharded import ShardedVariable
+from eagerly._extend.custom import _CustomBackend
 from eagerly._runtime.backend import Value
 from eagerly._runtime.scope import SCOPE
 from eagerly._tensor import Operand
-from eagerly._training.variable import Variable
+from eagerly._variable import Variable
 from eagerly.optim import _Optimizer, _State
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError
 

@@ -4,15 +4,14 @@ import logging
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from typing import Any
 
-from eagerly._runtime.backend import Backend, Value
+from eagerly._runtime.backend import Backend, Part, Value, execute_together
 from eagerly._runtime.local import LocalBackend, local_device
-from eagerly._runtime.together import Part, execute_together
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError, ResourceExhaustedError, from_status
-from eagerly_core.ops.checkpoint_ops import arrived
+from eagerly_core.library.state.variable_ops import assign_variable, read_variable, var_is_initialized
+from eagerly_core.library.system.checkpoint_ops import arrived
 from eagerly_core.ops.registry import Op
 from eagerly_core.ops.signature import LONGEST_LIST
-from eagerly_core.ops.variable_ops import assign_variable, read_variable, var_is_initialized
 from eagerly_protos.v1.worker_pb2 import Status
 
 _log = logging.getLogger("eagerly")

@@ -12,8 +12,8 @@ In place of a tensor there may be a dict, list or tuple of them, which travel as
 
 from typing import Any, Literal, TypeAlias
 
-from eagerly._composite.custom import custom_device_of
-from eagerly._composite.parallel import resolve_devices
+from eagerly._distributed.parallel import resolve_devices
+from eagerly._extend.custom import custom_device_of
 from eagerly._runtime import dispatch
 from eagerly._runtime.scope import SCOPE
 from eagerly._tensor import Operand, raw_ops

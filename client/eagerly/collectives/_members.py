@@ -5,22 +5,21 @@ import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from eagerly._composite.custom import custom_device_of
-from eagerly._composite.origins import known_equal
-from eagerly._composite.parallel import ParallelDevice
+from eagerly._autodiff.shared_loss import SAME_FOR_ALL
+from eagerly._distributed.origins import known_equal
+from eagerly._distributed.parallel import ParallelDevice
+from eagerly._extend.custom import custom_device_of
 from eagerly._operands import as_float, cast_value
-from eagerly._runtime import dispatch
+from eagerly._runtime import dispatch, nests
 from eagerly._runtime.backend import CUSTOM_PULL, Value
 from eagerly._tensor import Operand, Tensor, raw_ops
-from eagerly._training import nests
-from eagerly._training.shared_loss import SAME_FOR_ALL
 from eagerly._views import beside
 from eagerly.collectives._group import Group
 from eagerly_core import dtypes
+from eagerly_core.collectives import collective, group_collective
+from eagerly_core.collectives.views import REDUCTIONS
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.ops.attrs import Attrs
-from eagerly_server.collectives import collective, group_collective
-from eagerly_server.collectives.views import REDUCTIONS
 
 _FOREVER_SECONDS = 1e9
 # A mean of these is taken in a wider dtype. Float16 goes back afterwards: only its sum would have overflowed.

@@ -1,7 +1,7 @@
 """The bytes of a bundle: its shards and its index.
 
 This is TensorFlow's v2 format, in little-endian order. Every later release must read what this one writes, and
-tests/checkpoint/written_by_0.1 is kept to prove it. The messages are in checkpoint.proto.
+tests/client/checkpoint/written_by_0.1 is kept to prove it. The messages are in checkpoint.proto.
 
     PREFIX.index                a sorted table (see `table`) from names to their places in the shards
     PREFIX.data-00000-of-0000N  the shards: tensors back to back, with no padding

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import InvalidArgumentError, OutOfRangeError
-from eagerly_core.ops import function_ops
+from eagerly_core.library.control import function_ops
+from eagerly_core.library.control.identity import const, identity
 from eagerly_core.ops.attrs import FunctionRef, TensorAttr
-from eagerly_core.ops.identity import const, identity
 from eagerly_core.ops.registry import Op
 from eagerly_core.ops.signature import Signature
 from eagerly_core.specs import Shape, Spec, compatible, spec_of

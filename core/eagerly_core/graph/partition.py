@@ -13,8 +13,8 @@ from eagerly_core import dtypes
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.graph import ir
 from eagerly_core.graph.ir import Edge, Function, Node
+from eagerly_core.library.control.identity import const, identity, recv_from, send_to
 from eagerly_core.names import parse_device
-from eagerly_core.ops.identity import const, identity, recv_from, send_to
 from eagerly_core.ops.registry import Split
 
 

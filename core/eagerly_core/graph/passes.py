@@ -9,7 +9,7 @@ from eagerly_core import dtypes
 from eagerly_core.graph import ir
 from eagerly_core.graph.ir import Edge, Function, Node
 from eagerly_core.graph.pruning import prune
-from eagerly_core.ops.identity import const
+from eagerly_core.library.control.identity import const
 from eagerly_core.runtime import Host, Runtime
 
 PASSES = ("constant_folding", "simplification", "common_subexpressions", "pruning")

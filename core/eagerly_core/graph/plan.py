@@ -6,6 +6,8 @@ reach it through its globals, so nothing that a FunctionDef says is ever parsed 
 
 import functools
 import itertools
+import operator
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -16,12 +18,12 @@ from eagerly_core.errors import as_error
 from eagerly_core.graph import ir
 from eagerly_core.graph.ir import Edge, Function, Node
 from eagerly_core.large_outputs import total_bytes, within_limit
-from eagerly_core.ops.function_ops import Caller
-from eagerly_core.ops.identity import const, send_to
+from eagerly_core.library.arranging.slicing import keeps_rows, slice_view, strided_slice
+from eagerly_core.library.control.identity import const, send_to
+from eagerly_core.library.state.variable_ops import read_variable
 from eagerly_core.ops.registry import Kernel, Op
-from eagerly_core.ops.slicing import keeps_rows, slice_view, strided_slice
-from eagerly_core.ops.variable_ops import read_variable
-from eagerly_core.runtime import Parked, Runtime
+from eagerly_core.parked import Parked
+from eagerly_core.runtime import Runtime
 from eagerly_core.specs import Spec, spec_of
 from eagerly_core.timeline import Label, describe, label_of
 from eagerly_core.transport.protocol import LARGE
@@ -32,6 +34,19 @@ Plan: TypeAlias = Callable[..., Sequence[Any]]
 # Besides ufuncs, the kernels that never return or keep any part of an input.
 _FRESH = frozenset({"BatchMatMulV2", "MatMul"})
 _VIEWS = frozenset({"ExpandDims", "Reshape", "Squeeze", "Transpose"})
+
+
+class Caller(threading.local):
+    """The runtime of the call that this thread is in. The client makes a new one for each call with peers."""
+
+    runtime: Runtime | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.runtime, name)
+
+    # Python reaches `__getattr__` by way of an exception, which is too slow for these two.
+    send = property(operator.attrgetter("runtime.send"))
+    receive = property(operator.attrgetter("runtime.receive"))
 
 
 def compile_plan(function: Function, runtime: Runtime, timed: bool = False) -> Plan:

@@ -8,11 +8,11 @@ from collections.abc import Callable
 import click
 
 from eagerly_core.errors import UnavailableError
+from eagerly_core.text import printable, table
 from eagerly_core.transport.security import Security
 from eagerly_server.cli import _options as options
 from eagerly_server.coordinator import RemoteCoordinator
 from eagerly_server.monitoring.report import History, Report, report
-from eagerly_server.monitoring.text import printable, table
 
 _ERRORS_SHOWN = 5
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"

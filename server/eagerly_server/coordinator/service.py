@@ -16,7 +16,7 @@ from eagerly_core.transport.addresses import is_loopback, is_wildcard, join_addr
 from eagerly_core.transport.rpc import Server, Stub
 from eagerly_core.transport.security import Security
 from eagerly_protos.v1 import coordinator_pb2 as pb
-from eagerly_server import coordination
+from eagerly_server import keys
 from eagerly_server.coordinator.coordinator import PROBE_SECONDS, Coordinator, absence
 from eagerly_server.coordinator.membership import FAILURE_SECONDS, Member, Membership, View
 from eagerly_server.coordinator.relay import add_relay
@@ -59,7 +59,7 @@ class StandaloneCoordinator:
         self._look_now = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="eagerly-watcher", daemon=True)
         self._stranded: set[Member] = set()  # Already logged.
-        self._coordination = coordination.add_to(self.server)
+        self._keys = keys.add_to(self.server)
         add_relay(self.server, security, self._member_address)
         self.server.add(
             COORDINATOR,
@@ -80,7 +80,7 @@ class StandaloneCoordinator:
     def stop(self) -> None:
         self._stopping.set()
         self._look_now.set()
-        self._coordination.stop()
+        self._keys.stop()
         self.coordinator.close()
         self.server.stop(grace=0.2)
         self._watcher.join()

@@ -5,8 +5,8 @@ import threading
 from collections import deque
 
 from eagerly_core.errors import error_class
+from eagerly_core.text import without_token
 from eagerly_protos.v1.worker_pb2 import Status
-from eagerly_server.monitoring.text import without_token
 
 _KEPT = 20
 _LONGEST_MESSAGE = 2000

@@ -5,7 +5,7 @@ import json
 import logging
 from typing import Any
 
-from eagerly_server.monitoring.text import printable, without_token
+from eagerly_core.text import printable, without_token
 
 # What a record holds beyond these came from `extra=`.
 _BUILT_IN = {*vars(logging.makeLogRecord({})), "message", "asctime"}

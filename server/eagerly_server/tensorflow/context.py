@@ -21,8 +21,8 @@ from eagerly_core.errors import (
 )
 from eagerly_core.graph import function_def
 from eagerly_core.graph.plan import Plan
+from eagerly_core.library.state.variable_ops import read_variable
 from eagerly_core.names import full_task_name
-from eagerly_core.ops.variable_ops import read_variable
 from eagerly_core.transport.rpc import MOST_CALLS
 from eagerly_core.variables import VariableHandle
 from eagerly_protos.tensorflow import eager_pb2 as pb

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from eagerly_core import dtypes
+from eagerly_core.built_in import BUILT_IN
 from eagerly_core.errors import InvalidArgumentError, NotFoundError
-from eagerly_core.ops import BUILT_IN
+from eagerly_core.library.control.identity import identity
 from eagerly_core.ops import attrs as attr_kinds
-from eagerly_core.ops.identity import identity
 from eagerly_core.ops.registry import Kernel, Op
 from eagerly_core.ops.signature import Signature
 from eagerly_core.runtime import Runtime

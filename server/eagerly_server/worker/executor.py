@@ -22,7 +22,7 @@ from eagerly_core.errors import (
     from_status,
     to_status,
 )
-from eagerly_core.runtime import Parked
+from eagerly_core.parked import Parked
 from eagerly_core.timeline import label_of
 from eagerly_core.transport.protocol import OUTPUT_STRIDE
 from eagerly_protos.v1.worker_pb2 import FETCH, FORGIVE, STATS, SYNC, Status, Template

@@ -11,8 +11,6 @@ from typing import Any
 
 import grpc
 
-import eagerly_core.ops  # noqa: F401
-import eagerly_server.collectives  # noqa: F401  Registers their ops.
 from eagerly_core.errors import (
     AbortedError,
     InvalidArgumentError,
@@ -31,7 +29,7 @@ from eagerly_core.transport.rpc import Server, until_ended
 from eagerly_core.transport.security import Security
 from eagerly_core.transport.shared_memory import Pool
 from eagerly_protos.v1 import worker_pb2 as pb
-from eagerly_server import coordination
+from eagerly_server import keys
 from eagerly_server.worker.context import WorkerContext
 from eagerly_server.worker.host import WorkerHost, resident_bytes
 from eagerly_server.worker.links import AcceptedLink, InboundLink
@@ -93,7 +91,7 @@ class Worker:
         self._lanes = LaneListener(self.server.host, security.tls is None, self._admit)
         handlers: dict[str, Any] = {"GetStatus": self._get_status, "Commit": self._commit, "OpenLink": self._open_link}
         self.server.add(WORKER_SERVICE, {**handlers, "Stream": self._stream}, raw={"Stream"})
-        self._coordination = coordination.add_to(self.server)
+        self._keys = keys.add_to(self.server)
 
     def start(self) -> None:
         self.host.share_cores()
@@ -119,7 +117,7 @@ class Worker:
             context.close(to_status(UnavailableError(f"{task} at {self.address} was stopped", task=task)))
         for link in links:
             link.close(to_status(UnavailableError(f"the worker at {self.address} was stopped")))
-        self._coordination.stop()
+        self._keys.stop()
         self._lanes.stop()
         self.server.stop(0.2)
         if self._tensorflow:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from eagerly_core import built_in  # noqa: F401
 from eagerly_core.errors import EagerlyError, InvalidArgumentError, NotFoundError, as_error, from_status, to_status
 from eagerly_core.large_outputs import total_bytes, within_limit
 from eagerly_core.ops import attrs as attr_kinds

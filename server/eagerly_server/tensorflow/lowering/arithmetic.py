@@ -7,7 +7,7 @@ import numpy as np
 
 from eagerly_core import dtypes
 from eagerly_core.dtypes import DType
-from eagerly_core.ops import creation
+from eagerly_core.library.arranging import creation
 from eagerly_core.ops.floats import DOUBLE, WIDER
 from eagerly_core.ops.gradient_tools import cast, is_known
 from eagerly_core.ops.shape_rules import broadcast_shape, normalize_axes

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from eagerly_core import dtypes
-from eagerly_core.ops import advanced_indexing
-from eagerly_core.ops.gather import as_positions
+from eagerly_core.library.indexing import advanced_indexing
+from eagerly_core.library.indexing.gather import as_positions
 from eagerly_core.ops.gradient_tools import cast, size_along
 from eagerly_core.specs import Spec
 from eagerly_server.tensorflow.lowering.builder import Lowering, Term, lowers

@@ -5,7 +5,7 @@ from typing import Any
 from eagerly_core import dtypes
 from eagerly_core.dtypes import DType
 from eagerly_core.errors import InvalidArgumentError
-from eagerly_core.ops.advanced_indexing import take_along
+from eagerly_core.library.indexing.advanced_indexing import take_along
 from eagerly_core.ops.gradient_tools import cast
 from eagerly_core.specs import normalize_axis
 from eagerly_server.tensorflow.lowering.builder import Lowering, Term, lowers, theirs

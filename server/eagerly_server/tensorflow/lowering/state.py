@@ -3,8 +3,8 @@
 from typing import Any
 
 from eagerly_core import dtypes
+from eagerly_core.library.state.variable_ops import ANONYMOUS
 from eagerly_core.ops.gradient_tools import cast, is_known
-from eagerly_core.ops.variable_ops import ANONYMOUS
 from eagerly_server.tensorflow.lowering.builder import Lowering, Term, lowers
 from eagerly_server.tensorflow.lowering.indexing import check_rows, from_start
 

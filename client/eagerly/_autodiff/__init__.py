@@ -1,0 +1,1 @@
+"""Gradients: the tape, transforms of functions, custom gradients and the checker."""

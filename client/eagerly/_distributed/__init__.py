@@ -1,0 +1,1 @@
+"""Tensors and variables that are spread over several devices."""

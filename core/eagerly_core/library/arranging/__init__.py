@@ -1,0 +1,1 @@
+"""Ops that make tensors, and that reshape, slice, join and reorder them."""

@@ -1,0 +1,1 @@
+"""Ops that pass values on, and that call, branch and loop."""

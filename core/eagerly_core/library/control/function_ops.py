@@ -1,0 +1,134 @@
+"""The ops that only have a meaning inside a function: calls, conds, loops, and the histories for their gradients."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from eagerly_core import dtypes
+from eagerly_core.dtypes import Array
+from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.ops.attrs import FunctionRef
+from eagerly_core.ops.registry import Op, Sample, op
+from eagerly_core.runtime import Runtime
+from eagerly_core.specs import Shape
+
+_LISTS = "Tin: list(type); Tout: list(type)"
+
+
+def _plans(*functions: Any) -> tuple[Any, ...]:
+    """A plan binds these ops' function attrs to other plans. Nothing else can."""
+    if any(isinstance(function, FunctionRef) for function in functions):
+        raise InvalidArgumentError("this op runs only inside a function; use eg.cond, eg.while_loop or eg.graph")
+    return functions
+
+
+def _is_true(value: Any) -> bool:
+    """TensorFlow's rule: a scalar by its value, anything else by whether it has elements."""
+    return bool(value.size if value.ndim else value)
+
+
+def _call(args: list[Any], *, f: Any) -> Any:
+    return _plans(f)[0](*args)
+
+
+def _if(cond: Any, inputs: list[Any], *, then_branch: Any, else_branch: Any) -> Any:
+    return _plans(else_branch, then_branch)[_is_true(cond)](*inputs)
+
+
+def _while(variables: Any, *, cond: Any, body: Any, runtime: Runtime) -> Any:
+    _plans(cond, body)
+    check_cancelled = runtime.check_cancelled
+    while _is_true(cond(*variables)[0]):
+        check_cancelled()
+        variables = body(*variables)
+    return variables
+
+
+def _forms(pure: str, stateful: str, arguments: str, attrs: str, kernel: Callable[..., Any]) -> tuple[Op, Op]:
+    return op(pure, arguments, attrs, shape=None)(kernel), op(stateful, arguments, attrs, shape=None, stateful=True)(
+        kernel
+    )
+
+
+# Each way to run functions has an op for those without effects, and one for those with.
+FORMS = {
+    "Call": _forms(
+        "PartitionedCall",
+        "StatefulPartitionedCall",
+        "args: Tin -> output: Tout",
+        f"{_LISTS}; f: func; config: string = ''; config_proto: string = ''; executor_type: string = ''",
+        _call,
+    ),
+    "If": _forms(
+        "StatelessIf",
+        "If",
+        "cond: Tcond, input: Tin -> output: Tout",
+        f"{_LISTS}; then_branch: func; else_branch: func; output_shapes: list(shape) = []",
+        _if,
+    ),
+    "While": _forms(
+        "StatelessWhile",
+        "While",
+        "input: T -> output: T",
+        "T: list(type); cond: func; body: func; output_shapes: list(shape) = []; parallel_iterations: int = 10",
+        _while,
+    ),
+}
+
+
+@op(
+    "Assert",
+    "condition: bool, data: T ->",
+    "T: list(type); summarize: int = 3",
+    shape=None,
+    stateful=True,
+    differentiable=False,
+    samples=lambda: [Sample(np.array(True), [np.arange(3)], expect=[])],
+)
+def assert_(condition: Array, data: list[Array], *, summarize: int) -> tuple[()]:
+    if not condition.all():
+        raise InvalidArgumentError(" ".join(["assertion failed:", *(_summary(each, summarize) for each in data)]))
+    return ()
+
+
+def _summary(array: Array, count: int) -> str:
+    shown = np.ravel(array)[: None if count < 0 else max(count, 1)].tolist()
+    text = " ".join(item.decode(errors="replace") if isinstance(item, bytes) else str(item) for item in shown)
+    return f"[{text}{' ...' * (len(shown) < array.size)}]" if array.ndim else text
+
+
+class _History:
+    """What a loop keeps for its gradient: an immutable stack, as nested pairs of the rest and the top."""
+
+    dtype = dtypes.resource
+    held = None
+
+    def __init__(self, pairs: Any) -> None:
+        self.pairs = pairs
+
+
+@op("_EmptyHistory", "-> history: resource", shape=lambda: (), differentiable=False)
+def empty_history() -> _History:
+    return _History(None)
+
+
+@op("_Push", "history: resource, value: T -> longer: resource", "T: type", shape=lambda *_: (), differentiable=False)
+def push(history: _History, value: Any) -> _History:
+    return _History((history.pairs, value))
+
+
+def _pop_shapes(history: Any, *, shape: Shape) -> list[Shape]:
+    return [(), shape]
+
+
+@op(
+    "_Pop",
+    "history: resource -> rest: resource, value: T",
+    "T: type; shape: shape",
+    shape=_pop_shapes,
+    differentiable=False,
+)
+def pop(history: _History) -> tuple[_History, Any]:
+    rest, value = history.pairs
+    return _History(rest), value

@@ -1,0 +1,1 @@
+"""Variables, and the optimizer steps that update them."""

@@ -1,0 +1,111 @@
+"""Optimizer steps as single ops, so that a step on one variable is made or skipped as a whole."""
+
+from typing import Any
+
+import numpy as np
+
+from eagerly_core.dtypes import Array
+from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.library.indexing.gather import add_at
+from eagerly_core.library.state.variable_ops import checked_rows
+from eagerly_core.ops.registry import op
+from eagerly_core.specs import Spec, spec_of
+from eagerly_core.variables import VariableHandle
+
+
+def _check_gradient(variable: VariableHandle, gradient: Spec) -> None:
+    held = variable.extract(spec_of)
+    if gradient != held:
+        raise InvalidArgumentError(f"the gradient is {gradient}, but {variable} holds {held}")
+
+
+@op(
+    "ResourceApplyGradientDescent",
+    "var: resource, alpha: T, delta: T ->",
+    "T: {inexact}; use_locking: bool = False",
+    shape=None,
+    writes=True,
+    differentiable=False,
+)
+def apply_gradient_descent(var: VariableHandle, alpha: Any, delta: Any) -> tuple[()]:
+    var.combine(np.subtract, alpha * delta)
+    return ()
+
+
+@op(
+    "ResourceApplyMomentum",
+    "var: resource, accum: resource, lr: T, grad: T, momentum: T ->",
+    "T: {inexact}; use_locking: bool = False; use_nesterov: bool = False",
+    shape=None,
+    writes=True,
+    differentiable=False,
+)
+def apply_momentum(
+    var: VariableHandle, accum: VariableHandle, lr: Any, grad: Any, momentum: Any, *, use_nesterov: bool
+) -> tuple[()]:
+    _check_gradient(var, spec_of(grad))
+    velocity = accum.read() * momentum + grad
+    accum.assign(velocity)
+    var.combine(np.subtract, lr * (grad + momentum * velocity if use_nesterov else velocity))
+    return ()
+
+
+def _adam(value: Array, m: Array, v: Array, count: int, grad: Array, settings: list[Any]) -> tuple[Array, Array, Array]:
+    """What to subtract from `value`, and the new moments, whose dtype the arithmetic is done in."""
+    rate, beta1, beta2, epsilon, weight_decay = map(float, settings)
+    grad = grad.astype(m.dtype, copy=False)
+    m = beta1 * m + (1 - beta1) * grad
+    v = beta2 * v + (1 - beta2) * np.square(grad)
+    correction = (1 - beta2**count) ** 0.5
+    change = m * (rate * correction / (1 - beta1**count)) / (np.sqrt(v) + epsilon * correction)
+    if weight_decay:
+        change += rate * weight_decay * value.astype(m.dtype, copy=False)
+    return change.astype(value.dtype, copy=False), m, v
+
+
+_ADAM_INPUTS = "var: resource, m: resource, v: resource, step: resource, settings: Tsettings, grad: T"
+_ADAM_ATTRS = "T: {float}; Tsettings: list(type)"
+
+
+@op("_ApplyAdam", f"{_ADAM_INPUTS} ->", _ADAM_ATTRS, shape=None, writes=True, differentiable=False)
+def apply_adam(
+    var: VariableHandle, m: VariableHandle, v: VariableHandle, step: VariableHandle, settings: list[Any], grad: Any
+) -> tuple[()]:
+    """`settings` are the learning rate, both betas, epsilon and the weight decay."""
+    _check_gradient(var, spec_of(grad))
+    count = step.read() + 1
+    change, first, second = _adam(var.read(), m.read(), v.read(), int(count), grad, settings)
+    var.combine(np.subtract, change)
+    for handle, value in ((m, first), (v, second), (step, count)):
+        handle.assign(value)
+    return ()
+
+
+@op(
+    "_ApplyAdamToRows",
+    f"{_ADAM_INPUTS}, indices: Tindices ->",
+    f"{_ADAM_ATTRS}; Tindices: {{integer}}",
+    shape=None,
+    writes=True,
+    differentiable=False,
+)
+def apply_adam_to_rows(
+    var: VariableHandle,
+    m: VariableHandle,
+    v: VariableHandle,
+    step: VariableHandle,
+    settings: list[Any],
+    grad: Any,
+    indices: Any,
+) -> tuple[()]:
+    """The same for a sparse gradient. Other rows, and their moments, stay as they are."""
+    rows, positions = np.unique(var.extract(lambda array: checked_rows(array, indices)), return_inverse=True)
+    value, first, second = (handle.extract(lambda array: array[rows]) for handle in (var, m, v))
+    summed = add_at(np.zeros_like(first), (positions,), grad.astype(first.dtype, copy=False))
+    count = step.read() + 1
+    change, first, second = _adam(value, first, second, int(count), summed, settings)
+    var.update(lambda array: array.__setitem__(rows, array[rows] - change))
+    m.update(lambda array: array.__setitem__(rows, first))
+    v.update(lambda array: array.__setitem__(rows, second))
+    step.assign(count)
+    return ()

@@ -1,0 +1,1 @@
+"""What a worker does besides computing: files, checkpoints, modules and timelines."""
