@@ -124,10 +124,16 @@ class _Optimizer(abc.ABC):
             raise InvalidArgumentError(
                 "every gradient is None: compute the loss from these variables inside the tape's `with` block"
             )
+        if (tracer := SCOPE.get().tracer) is not None:
+            tracer.assume("an optimizer's kind of step", self._kind_of_step)
         numbers = {place: self._numbers_at(place) for place in dict.fromkeys(map(self._place, self._variables))}
         for variable, slots, gradient in zip(self._variables, self._slots, flat, strict=True):
             if gradient is not None:
                 self._step(variable, [slot.handle for slot in slots.values()], numbers[self._place(variable)], gradient)
+
+    def _kind_of_step(self) -> tuple[object, ...]:
+        """What decides which ops a step runs."""
+        return bool(self._slots[0]), *map(self._settings.get, _SWITCHES)
 
     def _numbers_at(self, place: _Place) -> list[Tensor]:
         """The numeric settings, in order. A trace would freeze plain numbers, so it reads variables."""

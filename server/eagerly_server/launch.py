@@ -103,6 +103,8 @@ class LocalProcess:
 class ManagedCluster:
     """Workers that this process starts, under a token of their own, and stops when it ends."""
 
+    _closed = True  # Until it has started.
+
     def __init__(
         self,
         spawn: Spawn,
@@ -112,25 +114,28 @@ class ManagedCluster:
         start_seconds: float = START_SECONDS,
     ) -> None:
         self._token = secrets.token_urlsafe(32)
-        self._token_was_read = False
         self._spawn = spawn
         self._listen = listen
         self._arguments = list(arguments)
         self._start_seconds = start_seconds
         self._owner = os.getpid()
         self._lock = threading.Lock()
-        self._closed = self._entered = False
         # Replaced whole, so that readers need no lock.
         self._workers: dict[str, tuple[str, Process]] = {}
         tasks = [task_name(job, index) for job, count in _worker_counts(workers).items() for index in range(count)]
         self._start(dict.fromkeys(tasks, listen))
-        open_clusters.add(self)
+        self._closed = False
         self._at_exit = at_exit(self.close)
 
     @property
     def token(self) -> str:
-        """What a client needs beside `server_def`, if it is not given this object."""
-        self._token_was_read = True
+        """What a client needs beside `server_def`, if it is not given this object.
+
+        Whoever has it may connect later, or from another process. So once it is read, the cluster stays up until it is
+        closed or this process ends, even if nothing refers to it.
+        """
+        if not self._closed:
+            _shared_clusters.add(self)
         return self._token
 
     @property
@@ -175,12 +180,15 @@ class ManagedCluster:
         with self._lock:
             self._closed = True
             _stop([process for _, process in self._workers.values()], _STOP_SECONDS)
-        open_clusters.discard(self)
+        _shared_clusters.discard(self)
         atexit.unregister(self._at_exit)
 
     def __enter__(self) -> Self:
-        self._entered = True
         return self
+
+    def __del__(self) -> None:
+        if not self._closed:
+            dropped_clusters.append(self)
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -213,7 +221,9 @@ class ManagedCluster:
         self._workers = self._workers | started
 
 
-open_clusters: set[ManagedCluster] = set()
+_shared_clusters: set[ManagedCluster] = set()
+# Those that nothing refers to. Their contexts may have work left, so the client closes them, after the contexts.
+dropped_clusters: list[ManagedCluster] = []
 
 
 def at_exit(method: Callable[[], None]) -> Callable[[], None]:

@@ -235,3 +235,16 @@ def test_a_checkpoint_without_settings_leaves_them_as_they_are(tmp_path):
     eg.checkpoint.save(tmp_path / "m", {"optimizer": {"momentum": {"0": 2.0}}})
     eg.checkpoint.restore(tmp_path / "m", {"optimizer": optimizer})
     assert (optimizer.learning_rate, optimizer.momentum, optimizer.state["momentum"]["0"].item()) == (0.25, 0.5, 2)
+
+
+@pytest.mark.parametrize("settings", [{"momentum": 0.9}, {"momentum": 0.9, "nesterov": True}])
+def test_a_traced_step_follows_settings_that_change_its_ops(device, settings):
+    w = eg.Variable(START)
+    optimizer = eg.optim.SGD([w], 0.1)
+    apply = eg.function(lambda g: optimizer.apply([g]))
+    for name, value in settings.items():
+        apply(eg.asarray(START * 0))
+        setattr(optimizer, name, value)
+    for g in GRADIENTS:
+        apply(eg.asarray(g))
+    np.testing.assert_allclose(w, sgd_by_hand(GRADIENTS, 0.1, **settings), rtol=1e-12)

@@ -1,47 +1,46 @@
 """Closes the contexts and clusters that a program has let go of, as it does when a notebook's cell is run again.
 
-The library holds all that are open, so no finalizer has to close one at some unsafe point. Instead a sweep lets go
-of them for one run of the garbage collector. It happens before a context or cluster is made, and after IPython's cells.
+A tensor or device owns its context, and a context owns its cluster. The library itself holds only the contexts that
+may be the default, and the clusters that other processes may be using. A finalizer could run inside any lock, so it
+only lists its object, which is closed at the next safe point: before a context or cluster is made, after an IPython
+cell, or at exit.
 """
 
-import copy
+import atexit
+import contextlib
 import gc
 import os
 import sys
 import threading
-import time
-import weakref
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeVar
 
-from eagerly._runtime.backend import Value
 from eagerly._runtime.scope import open_contexts
-from eagerly_core.transport.addresses import split_address
-from eagerly_server.launch import open_clusters
+from eagerly_server.launch import dropped_clusters
 
 if TYPE_CHECKING:
     from eagerly._cluster.context import Context
 
+T = TypeVar("T")
+
 # Contexts that have more work queued than this close in the background.
-_CLOSE_SECONDS = 2.0
+_CLOSE_SECONDS = 5.0
 
-_sweeping = threading.Lock()
-# Those that a sweep found in use.
-_survivors = weakref.WeakSet[object]()
+_survivors = 0  # How many replaced contexts the last collection left.
 
 
-def close_abandoned(*, clusters: bool = True, after_cell: bool = False) -> None:
-    _sweep_after_cells()
-    if _sweeping.acquire(blocking=False):
-        try:
-            _sweep_contexts(after_cell)
-            if clusters:
-                _sweep_clusters(after_cell)
-        finally:
-            _sweeping.release()
+def close_abandoned(after_cell: bool = False) -> None:
+    _ask_to_be_called_again()
+    _release_replaced_contexts(after_cell)
+    if open_contexts.dropped or dropped_clusters:
+        closing = threading.Thread(target=_close_dropped, name="eagerly-close", daemon=True)
+        closing.start()
+        closing.join(_CLOSE_SECONDS)
 
 
-def _sweep_after_cells() -> None:
+def _ask_to_be_called_again() -> None:
+    # Registered anew, so that at exit it runs before the clusters that the dropped contexts use are stopped.
+    atexit.unregister(_close_dropped)
+    atexit.register(_close_dropped)
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     if shell is not None and _after_cell not in shell.events.callbacks["post_run_cell"]:
         shell.events.register("post_run_cell", _after_cell)
@@ -51,13 +50,18 @@ def _after_cell(result: object) -> None:
     close_abandoned(after_cell=True)
 
 
-def _is_due(suspects: list[Any], after_cell: bool) -> bool:
-    """Waiting until half are new spares a program that keeps many a collection for each."""
-    return bool(suspects) and (after_cell or 2 * sum(each in _survivors for each in suspects) <= len(suspects))
-
-
-def _contexts() -> list["Context"]:
-    return list(open_contexts)  # type: ignore[arg-type]
+def _release_replaced_contexts(after_cell: bool) -> None:
+    global _survivors
+    replaced = _replaced_contexts()
+    open_contexts.release(replaced)
+    count = len(replaced)
+    del replaced
+    _survivors = min(_survivors, count)
+    # A context and its devices refer to each other, so only the collector frees them. Waiting until half are new
+    # spares a program that keeps many a collection for each.
+    if count and (after_cell or count >= 2 * _survivors):
+        gc.collect()
+        _survivors = len(_replaced_contexts())
 
 
 def _replaced_contexts() -> list["Context"]:
@@ -65,7 +69,8 @@ def _replaced_contexts() -> list["Context"]:
 
     Nor does one of another thread, which may be about to enter it.
     """
-    unscoped = [each for each in _contexts() if not each._outer and each._pid == os.getpid()]
+    contexts: list[Context] = list(open_contexts)  # type: ignore[arg-type]
+    unscoped = [each for each in contexts if not each._outer and each._pid == os.getpid()]
     newest = {each._thread: each for each in unscoped}
     connected = {each._thread: each for each in unscoped if each._source.is_set}
     spared = {*newest.values(), *connected.values()}
@@ -73,76 +78,19 @@ def _replaced_contexts() -> list["Context"]:
     return [each for each in unscoped if each not in spared and not each._source.own_task]
 
 
-def _sweep_contexts(after_cell: bool) -> None:
-    suspects = _replaced_contexts()
-    if not _is_due(suspects, after_cell):
-        return
-    _forget_caches(suspects)
-    references = list(map(weakref.ref, suspects))
-    try:
-        open_contexts.held.difference_update(suspects)
-        del suspects
-        gc.collect()
-        # A table that is keyed by devices lets go of them only once its values have been collected.
-        gc.collect()
-    finally:
-        survivors = [each for reference in references if (each := reference()) is not None and not each._closed]
-        open_contexts.held.update(survivors)
-        _survivors.update(survivors)
-    deadline = time.monotonic() + _CLOSE_SECONDS
-    while open_contexts.dropped:
-        closing = threading.Thread(target=open_contexts.dropped.pop()._close_unasked, name="eagerly-close", daemon=True)
-        closing.start()
-        closing.join(max(0, deadline - time.monotonic()))
-
-
-def _forget_caches(contexts: list["Context"]) -> None:
-    """Neither a cached copy of a tensor nor a function's cached placement is a reason to keep a context."""
-    from eagerly._tracing.concrete import Concrete
-
-    def is_theirs(key: Any) -> bool:
-        return getattr(key, "context", key) in contexts
-
+def _close_dropped() -> None:
+    """A cluster goes after the contexts that were dropped with it, so that their queued work is finished."""
+    clusters, contexts = _take_all(dropped_clusters), _take_all(open_contexts.dropped)
     for context in contexts:
-        for backend in context._table.backends.values():
-            backend.forget()
-    # An instance refers to its class. Holding all of `gc.get_objects()` would break other threads' `tuple(...)` calls.
-    for each in gc.get_referrers(Value, Concrete):
-        if type(each) is Value and getattr(each, "copies", None):
-            each.copies = {backend: kept for backend, kept in (each.copies or {}).items() if not is_theirs(backend)}
-        elif type(each) is Concrete:
-            placements = getattr(each, "_placements", {})
-            for key in list(placements):
-                if any(map(is_theirs, key)):
-                    placements.pop(key, None)
+        context._close_unasked()
+    for cluster in clusters:
+        cluster.close()
 
 
-def _ports(addresses: Iterable[str]) -> set[int]:
-    return {split_address(address)[1] for address in addresses}
-
-
-def _sweep_clusters(after_cell: bool) -> None:
-    # A context may have been given only a cluster's addresses, and under other names for their hosts.
-    used = _ports(backend.link.target.address for each in _contexts() for backend in each._table.backends.values())
-    suspects = [
-        each
-        for each in list(open_clusters)
-        if not each._entered and each._owner == os.getpid() and used.isdisjoint(_ports(each.server_def.tasks.values()))
-        # Whoever has the token may connect later, or from another process. Only a notebook takes that risk.
-        if after_cell or not each._token_was_read
-    ]
-    if not _is_due(suspects, after_cell):
-        return
-    # A shallow copy has the processes, and so can stop them once the cluster itself is gone.
-    copies = {weakref.ref(each): copy.copy(each) for each in suspects}
-    try:
-        open_clusters.difference_update(suspects)
-        del suspects
-        gc.collect()
-    finally:
-        for reference, remains in copies.items():
-            if (cluster := reference()) is None:
-                remains.close()
-            elif not cluster._closed:
-                open_clusters.add(cluster)
-                _survivors.add(cluster)
+def _take_all(listed: list[T]) -> list[T]:
+    """Finalizers and other threads may change the list meanwhile."""
+    taken = []
+    with contextlib.suppress(IndexError):
+        while True:
+            taken.append(listed.pop())
+    return taken

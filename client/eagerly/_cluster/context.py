@@ -81,8 +81,7 @@ class Context:
             _is_number(failure_timeout) and failure_timeout >= 0.5, "failure_timeout is at least 0.5", failure_timeout
         )
         _require(tls is None or isinstance(tls, TLS), "tls is an eg.TLS", tls)
-        # The cluster that this context is about to be given may be known only by its addresses.
-        close_abandoned(clusters=False)
+        close_abandoned()
         options = pb.ContextOptions(
             lease_seconds=lease, failure_seconds=failure_timeout, transport=_TRANSPORTS[transport]
         )
@@ -158,7 +157,10 @@ class Context:
     def _apply(self, given: Any, keep_own_task: bool) -> View:
         router, before = self._router, self._router.cancellations
         server_def = given.server_def if isinstance(given, ManagedCluster) else ServerDef.parse(given)
-        return self._source.apply(server_def, keep_own_task, lambda: router.cancellations != before)
+        view = self._source.apply(server_def, keep_own_task, lambda: router.cancellations != before)
+        if isinstance(given, ManagedCluster):
+            self._source.owned.add(given)
+        return view
 
     def check_alive(self, task: str) -> bool:
         """Whether a worker answers at the task's address now."""

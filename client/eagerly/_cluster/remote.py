@@ -279,14 +279,10 @@ class RemoteBackend(TaskBackend):
             # The worker was cut off when it was declared dead, and still holds the old context.
             self.link.flush(lost_contexts={dead.target.context: dead.error})
 
-    def forget(self) -> None:
-        self.templates.clear()
-        self._routes.clear()
-        self._constants.clear()
-
     def close(self, reason: Status) -> None:
         link = self.link
         link.leaving = True
         link.close(reason)
         link.error = reason  # It may have ended before, for another reason.
-        self.forget()
+        for cache in (self.templates, self._routes, self._constants, self._copies):
+            cache.clear()

@@ -33,6 +33,7 @@ class ClusterSource:
         self._standalone: RemoteCoordinator | None = None
         self._relay: str | None = None  # It outlives `_standalone`: a context with a ServerDef of its own may need it.
         self._managed: ManagedCluster | None = None
+        self.owned: set[ManagedCluster] = set()  # Every one that it was given stays up for as long as it is open.
         self._applied: ServerDef | None = None
         self._hosted: HostedTask | None = None
         self._replaced: list[HostedTask] = []
@@ -62,6 +63,7 @@ class ClusterSource:
         server_def = ServerDef.parse(target) if managed is None else managed.server_def
         view = self.apply(server_def if job is None else ServerDef(server_def.jobs, job, task))
         self._managed = managed
+        self.owned.update(filter(None, [managed]))
         return view
 
     def _attach_standalone(self, address: str, own_task: str | None) -> View:
@@ -156,6 +158,7 @@ class ClusterSource:
         self.stop_replaced_workers()
         if self._hosted is not None:
             self._hosted.stop()
+        self._managed, self.owned = None, set()
 
 
 def _is_address(target: Any) -> bool:

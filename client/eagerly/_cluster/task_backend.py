@@ -1,9 +1,10 @@
 """What a context asks of a task's backend, whether the task is our own worker or TensorFlow's server."""
 
 import abc
+import weakref
 from typing import TYPE_CHECKING
 
-from eagerly._runtime.backend import REMOTE_PULL, Backend
+from eagerly._runtime.backend import REMOTE_PULL, Backend, Device, Value
 from eagerly_protos.v1.worker_pb2 import Status
 
 if TYPE_CHECKING:
@@ -16,6 +17,18 @@ class TaskBackend(Backend):
 
     pull = REMOTE_PULL
     link: "WorkerLink | StockLink"
+
+    def __init__(self, device: Device) -> None:
+        super().__init__(device)
+        # They belong to the backend, since a source that held its copy would keep this context open.
+        self._copies: dict[weakref.ref[Value], tuple[int, Value]] = {}
+
+    def keep_copy(self, source: Value, entry: tuple[int, Value]) -> None:
+        # The callback is a C function, like a handle's destructor, so it cannot swallow Ctrl-C.
+        self._copies[weakref.ref(source, self._copies.pop)] = entry
+
+    def kept_copy(self, source: Value) -> tuple[int, Value] | None:
+        return self._copies.get(weakref.ref(source))
 
     @property
     def setbacks(self) -> int:
@@ -34,9 +47,6 @@ class TaskBackend(Backend):
 
     def take_over(self, old: "TaskBackend") -> None:
         """Called before the end of the backend that this one replaces."""
-
-    def forget(self) -> None:
-        """Drops what is cached on the task."""
 
     @abc.abstractmethod
     def close(self, reason: Status) -> None:

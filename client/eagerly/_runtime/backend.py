@@ -22,12 +22,12 @@ LOCAL_PULL, REMOTE_PULL, CUSTOM_PULL = 1, 2, 3
 class Value:
     """One immutable result. `data` means what its backend says: an array, a handle, a graph edge.
 
-    `copies` caches the value on other backends. A remote value stores its release in the `__del__`
+    `copies` is for `Backend.keep_copy`. A remote value stores its release in the `__del__`
     slot as a C callable, so dropping it runs no Python code: it cannot deadlock or swallow Ctrl-C.
     A `weak` value is a float64 that takes the dtype of any float beside it: see `weak.py`.
     """
 
-    __slots__ = ("__del__", "backend", "copies", "data", "spec", "weak")
+    __slots__ = ("__del__", "__weakref__", "backend", "copies", "data", "spec", "weak")
 
     def __init__(self, spec: Spec, backend: "Backend", data: Any) -> None:
         self.spec = spec
@@ -107,6 +107,13 @@ class Backend(abc.ABC):
     def copy_out(self, value: Value, target: "Backend") -> Value:
         """A copy on `target` of one of this backend's values, when `target` knows no better way."""
         return target.upload(self.download(value))
+
+    def keep_copy(self, source: Value, entry: tuple[int, Value]) -> None:
+        """Caches a copy here, with the `setbacks` at which it was made, for as long as its source lives."""
+        source.copies = {**(source.copies or {}), self: entry}
+
+    def kept_copy(self, source: Value) -> tuple[int, Value] | None:
+        return source.copies.get(self) if source.copies else None
 
     @property
     def setbacks(self) -> int:

@@ -41,12 +41,12 @@ def localize(value: Value, backend: Backend) -> Value:
             "move it with to_device(), or run the op where it is"
         )
     setbacks = backend.setbacks
-    made_after, copy = value.copies.get(backend, (0, None)) if value.copies else (0, None)
+    made_after, copy = backend.kept_copy(value) or (0, None)
     if copy is None or made_after != setbacks:
         if guard == "log":
             _log.warning("copying %s from %s to %s", value.spec, source.device, backend.device)
         copy = transfer(value, backend)
-        value.copies = {**(value.copies or {}), backend: (setbacks, copy)}
+        backend.keep_copy(value, (setbacks, copy))
     return copy
 
 

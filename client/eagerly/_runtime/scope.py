@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
@@ -33,6 +33,9 @@ class Tracer(Protocol):
     """Takes ops in place of a device. `device` is the call's own; the scope's is for the tracer to read."""
 
     def execute(self, op: Op, inputs: Sequence[Value], attrs: Attrs, device: Device | None) -> Sequence[Value]: ...
+
+    def assume(self, name: str, read: Callable[[], object]) -> None:
+        """Has the function traced again when `read` gives another value. Guards do not see the library's own reads."""
 
     def will_write(self, storage: Any, value: Value) -> None:
         """Hears that a tensor which holds `value` is about to be written to."""
@@ -95,27 +98,40 @@ class _Scopes:
 SCOPE = _Scopes()
 
 
-class OpenContexts:
-    """Oldest first. The newest is the default in every thread.
+class ContextCache(Protocol):
+    """A cache whose entries refer to contexts, but are no reason to keep one open."""
 
-    The order is kept weakly, so that other threads see no change while a sweep tries which are still in use.
-    """
+    def forget(self, contexts: Collection[object]) -> None: ...
+
+
+class OpenContexts:
+    """Oldest first. The newest is the default in every thread."""
 
     def __init__(self) -> None:
         self.order: list[weakref.ref[DeviceSet]] = []
-        self.held: set[DeviceSet] = set()
+        self.caches = weakref.WeakValueDictionary[int, ContextCache]()  # By id.
         self.dropped: list[Any] = []  # Open, but found unreachable.
+        self._held: set[DeviceSet] = set()
 
     def append(self, context: DeviceSet) -> None:
-        self.held.add(context)
+        self._held.add(context)
         self.order.append(weakref.ref(context))
+
+    def release(self, contexts: Collection[DeviceSet]) -> None:
+        """From here on, only the program's own references keep these open."""
+        self._held.difference_update(contexts)
+        for reference in self.caches.valuerefs() if contexts else ():
+            if (cache := reference()) is not None:
+                cache.forget(contexts)
 
     def discard(self, context: DeviceSet) -> None:
         for reference in self.order[:]:
+            if reference() is context:
+                self._held.update(self)  # An older one may be the default again.
             if reference() in (context, None):
                 with contextlib.suppress(ValueError):
                     self.order.remove(reference)
-        self.held.discard(context)
+        self._held.discard(context)
 
     def __iter__(self) -> Iterator[DeviceSet]:
         return (context for reference in self.order[:] if (context := reference()) is not None)

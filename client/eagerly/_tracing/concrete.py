@@ -1,14 +1,14 @@
 """One trace of a function, and a call of it."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
 
 from eagerly._runtime import composite, dispatch, nests
 from eagerly._runtime.backend import CUSTOM_PULL, Value
-from eagerly._runtime.scope import SCOPE, Scope, current_context
+from eagerly._runtime.scope import SCOPE, Scope, current_context, open_contexts
 from eagerly._tensor import Operand, Tensor, View
 from eagerly._tracing.body import Body
 from eagerly._tracing.observer import observing
@@ -66,6 +66,12 @@ class Concrete:
         self.body = Body(trace, name, segment, parameters, results)
         self._has_custom = any(map(composite.is_custom, values))
         self._placements: dict[Any, Placement] = {}
+        open_contexts.caches[id(self)] = self
+
+    def forget(self, contexts: Collection[object]) -> None:
+        for key in list(self._placements):
+            if any(getattr(part, "context", part) in contexts for part in key):
+                self._placements.pop(key, None)
 
     def _placing(self, scope: Scope) -> Scope:
         return Scope() if self._in_custom_scope else scope

@@ -69,8 +69,9 @@ class _Registered(Op):
             self._handle = None
 
 
-# Placements that give a task the same part share it, for as long as any of them lives.
-_REGISTERED: weakref.WeakValueDictionary[tuple[bytes, Device], _Registered] = weakref.WeakValueDictionary()
+# Placements that give a task the same part share it, for as long as any of them lives. The key has only the
+# device's id, since the device itself would keep its context open.
+_REGISTERED: weakref.WeakValueDictionary[tuple[bytes, int], _Registered] = weakref.WeakValueDictionary()
 
 
 class Launcher:
@@ -92,7 +93,7 @@ class Launcher:
         self._parts: list[tuple[_Registered, list[int], list[int]]] = []
         for task, part in parts.items():
             library = function_def.serialize(part.function)
-            key = (hashlib.sha256(library).digest(), by_task[task])
+            key = (hashlib.sha256(library).digest(), id(by_task[task]))
             registered = _REGISTERED.setdefault(key, _Registered(part.function, library, by_task[task]))
             self._parts.append((registered, part.inputs, part.outputs))
         self._outputs = [devices[name] for name in outputs]

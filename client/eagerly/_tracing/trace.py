@@ -9,7 +9,7 @@ from eagerly._runtime import composite, dispatch
 from eagerly._runtime.backend import CUSTOM_PULL, Device, Value
 from eagerly._runtime.placement import transfer
 from eagerly._runtime.scope import SCOPE, Recorder, Scope, scoped
-from eagerly._tracing.guards import Guards
+from eagerly._tracing.guards import Guard, Guards
 from eagerly._tracing.sites import CALLER, CALLERS_GUARD, CallersDevices, Request, Site, Sites, leaked
 from eagerly._views import Storage
 from eagerly_core.dtypes import resource
@@ -78,6 +78,9 @@ class Trace(Recorder):
         self._segment.log.append((op, inputs, attrs, outputs))
         self._capture_custom(inputs)
         self._custom.update(filter(composite.is_custom, outputs))
+
+    def assume(self, name: str, read: Callable[[], object]) -> None:
+        self.guards.add(Guard(name, read, read()))
 
     def will_write(self, storage: Storage, value: Value) -> None:
         if composite.is_custom(value):

@@ -266,3 +266,16 @@ def test_a_sweep_does_not_break_a_tuple_that_another_thread_is_building(run):
     assert set(built) == {(0, 1, 2)}
     """
     run(code)
+
+
+@pytest.mark.timeout(180)
+def test_a_notebook_keeps_a_cluster_that_it_holds_by_its_token_or_through_a_context(run):
+    run("""
+    cell("cluster = eg.LocalCluster(1); address, token = cluster.server_def, cluster.token; del cluster")
+    cell("ctx = eg.connect(eg.LocalCluster(1)); ctx.update_server_def(ctx.server_def)")
+    cell("with eg.connect(address, token=token, timeout=5): assert eg.ones(1, device=W).item() == 1")
+    cell("assert eg.ones(1, device=W).item() == 1")
+    assert workers() == 2
+    cell("ctx.close()")
+    assert workers() == 1
+    """)
