@@ -5,14 +5,14 @@ from pathlib import Path
 
 from tensorflow.python.framework import op_def_registry
 
-from eagerly_server.tensorflow import dataflow, ops
+from eagerly_server.tensorflow import components, ops
 
 PAGE = Path(__file__).parents[2] / "docs/tensorflow.md"
 START = "```text\n"
 
 
 def current_page():
-    names = [name for name in {*ops.served(), *dataflow.SCHEDULED} if name[0] != "_" and op_def_registry.get(name)]
+    names = [name for name in {*ops.served(), *components.OPS} if name[0] != "_" and op_def_registry.get(name)]
     return f"{PAGE.read_text().partition(START)[0]}{START}{textwrap.fill(' '.join(sorted(names)), 120)}\n```\n"
 
 

@@ -8,7 +8,6 @@ from eagerly_core.errors import CancelledError, DeadlineExceededError, EagerlyEr
 from eagerly_core.transport.dialer import Busy, Dialer, Refused
 from eagerly_core.transport.lanes import StreamLane
 from eagerly_core.transport.link import Link
-from eagerly_core.transport.pulse import note_pulse_port, pulse_port
 from eagerly_core.transport.security import Security
 from eagerly_core.transport.shared_memory import Pool
 from eagerly_protos.v1.worker_pb2 import ContextOptions, Endpoint, OpenLinkRequest
@@ -34,9 +33,6 @@ class DialedLink(Link):
         source_task: str = "",
     ) -> None:
         super().__init__(pool)
-        # A client gives its links' targets to their peers, and with them what it knows of their pulse.
-        target.pulse_port = target.pulse_port or pulse_port(target.address)
-        note_pulse_port(target.address, target.pulse_port)
         self.target = target
         self.options = options
         self.dialing = False
@@ -101,7 +97,6 @@ class DialedLink(Link):
 
     def dial_succeeded(self) -> None:
         self._request.resume, self._refused_for, self._problem = True, None, "it did not answer"
-        self.target.pulse_port = pulse_port(self.target.address)
         self.dialing = False
 
     def dial(self) -> None:

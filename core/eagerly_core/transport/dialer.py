@@ -15,7 +15,7 @@ from eagerly_core.transport.addresses import split_address
 from eagerly_core.transport.framing import LENGTH, parse_frame
 from eagerly_core.transport.lanes import Lane, SocketLane, StreamLane
 from eagerly_core.transport.protocol import RELAY_BUSY, RELAY_REFUSED, RELAY_UNKNOWN, WORKER_SERVICE
-from eagerly_core.transport.pulse import NO_HANDSHAKE, note_pulse_port, process_runs
+from eagerly_core.transport.pulse import process_runs
 from eagerly_core.transport.rpc import Stub, rpc_error, until_ended
 from eagerly_core.transport.security import Security
 from eagerly_protos.v1.worker_pb2 import TRANSPORT_AUTO, TRANSPORT_GRPC, Frame, OpenLinkRequest, OpenLinkResponse
@@ -45,7 +45,6 @@ class Dialer:
         stub = Stub(WORKER_SERVICE, self._address, self._security, self._relay)
         try:
             offer = stub.call("OpenLink", request, timeout)
-            note_pulse_port(self._address, offer.pulse_port)
             greeting = Frame(ticket=offer.ticket).SerializeToString()
             connection = self._connect(offer)
             if connection is None:
@@ -57,7 +56,7 @@ class Dialer:
             raise self._classified(error, timeout) from None
 
     def _classified(self, error: EagerlyError, timeout: float) -> EagerlyError:
-        silent = isinstance(error, DeadlineExceededError) or NO_HANDSHAKE in error.message
+        silent = isinstance(error, DeadlineExceededError)
         if silent and not self._relay and process_runs(self._address, self._security, timeout):
             return Busy(error.message)
         if isinstance(error, UnavailableError) and RELAY_UNKNOWN not in error.message:

@@ -7,30 +7,13 @@ import ssl
 from eagerly_core.transport.addresses import split_address
 from eagerly_core.transport.security import Security
 
-HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
-# gRPC says this after 20 s, whatever the call's deadline, of a port that a busy Python serves.
-NO_HANDSHAKE = "timed out before receiving SETTINGS"
-
-_ports: dict[str, int] = {}
-
-
-def note_pulse_port(address: str, port: int) -> None:
-    """A worker that serves TensorFlow's clients answers at its address from Python, so it names grpcio's port."""
-    if 0 < port < 65536:
-        _ports[address] = port
-    else:
-        _ports.pop(address, None)
-
-
-def pulse_port(address: str) -> int:
-    return _ports.get(address, 0)
+_HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 
 
 def process_runs(address: str, security: Security, timeout: float) -> bool:
-    host, port = split_address(address)
     try:
-        with socket.create_connection((host, pulse_port(address) or port), timeout) as probe:
-            probe.sendall(HTTP2_PREFACE if security.tls is None else _tls_hello())
+        with socket.create_connection(split_address(address), timeout) as probe:
+            probe.sendall(_HTTP2_PREFACE if security.tls is None else _tls_hello())
             return bool(probe.recv(1))
     except OSError:
         return False

@@ -146,7 +146,8 @@ class Stub:
         self.close()
 
 
-def _abort(call: grpc.ServicerContext, error: EagerlyError) -> None:
+def abort(call: grpc.ServicerContext, error: EagerlyError) -> None:
+    """Ends the call with the error as its status. It raises."""
     call.abort(error.code, error.message.encode("ascii", "backslashreplace")[:_LONGEST_DETAILS].decode())
 
 
@@ -155,14 +156,14 @@ def _reporting(handler: Callable[..., Any], streams: bool) -> Callable[..., Any]
         try:
             return handler(request, call)
         except EagerlyError as error:
-            _abort(call, error)
+            abort(call, error)
 
     def streaming(request: Any, call: grpc.ServicerContext) -> Iterator[Any]:
         _keep_freed_messages()
         try:
             yield from handler(request, call)
         except EagerlyError as error:
-            _abort(call, error)
+            abort(call, error)
 
     return streaming if streams else unary
 
@@ -170,14 +171,15 @@ def _reporting(handler: Callable[..., Any], streams: bool) -> Callable[..., Any]
 class _Authenticator(grpc.ServerInterceptor):
     def __init__(self, security: Security) -> None:
         self._security = security
+        self.open_services = {_HEALTH}
 
     def intercept_service(self, continuation: Callable[[Any], Any], handler_call_details: Any) -> Any:
         method = handler_call_details.method
         service = method.rpartition("/")[0][1:]
-        if service == _HEALTH and (handler := continuation(handler_call_details)):
+        if service in self.open_services and (handler := continuation(handler_call_details)):
             return handler
         if service.startswith("tensorflow."):
-            hint = "TensorFlow's clients need a worker that was started with --tensorflow, and their own connection"
+            hint = "TensorFlow's clients need a worker that was started with --tensorflow"
             return _refusal(UnimplementedError(f"this eagerly server does not serve {method[:200]}; {hint}"))
         given = dict(handler_call_details.invocation_metadata or ()).get("authorization", "")
         if self._security.admits(given):
@@ -188,7 +190,7 @@ class _Authenticator(grpc.ServerInterceptor):
 
 def _refusal(error: EagerlyError) -> Any:
     def refuse(_: object, call: grpc.ServicerContext) -> Any:
-        _abort(call, error)
+        abort(call, error)
 
     return grpc.stream_stream_rpc_method_handler(refuse)
 
@@ -196,7 +198,15 @@ def _refusal(error: EagerlyError) -> Any:
 class Server:
     """A gRPC server with health checking and reflection. It holds its port from construction."""
 
-    def __init__(self, listen: str, security: Security, insecure: bool = False) -> None:
+    def __init__(
+        self,
+        listen: str,
+        security: Security,
+        insecure: bool = False,
+        options: Mapping[str, Any] | None = None,
+        spare_calls: int = 0,
+    ) -> None:
+        """`spare_calls` are added to the limit on calls, for a service that limits its own to that many."""
         from grpc_health.v1 import health, health_pb2_grpc
 
         self.host, port = split_address(listen)
@@ -209,12 +219,14 @@ class Server:
         _check_free(self.host, port)
         self._services = [_HEALTH]
         # Every open stream holds a thread, so calls past the pool's size are refused and not left to starve.
-        self._threads = ThreadPoolExecutor(MOST_CALLS, "eagerly-rpc")
+        self._threads = ThreadPoolExecutor(MOST_CALLS + spare_calls, "eagerly-rpc")
+        merged = _SERVER_OPTIONS | dict(options or {})
+        self._authenticator = _Authenticator(security)
         self._server = grpc.server(
             self._threads,
-            interceptors=[_Authenticator(security)],
-            options=list(_SERVER_OPTIONS.items()),
-            maximum_concurrent_rpcs=MOST_CALLS,
+            interceptors=[self._authenticator],
+            options=list(merged.items()),
+            maximum_concurrent_rpcs=MOST_CALLS + spare_calls,
         )
         self._health = health.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
@@ -249,6 +261,11 @@ class Server:
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.full_name, table)])
         self._services.append(service.full_name)
 
+    def add_without_token(self, service: ServiceDescriptor, handlers: dict[str, Any]) -> None:
+        """Serves grpcio's method handlers, by name, to whoever reaches the port."""
+        self._authenticator.open_services.add(wire_name(service))
+        self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(wire_name(service), handlers)])
+
     def start(self) -> None:
         from grpc_health.v1.health_pb2 import HealthCheckResponse
         from grpc_reflection.v1alpha import reflection
@@ -277,9 +294,5 @@ def _check_free(host: str, port: int) -> None:
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             probe.bind(address)
     except OSError as error:
-        raise cannot_listen(host, port, error) from None
-
-
-def cannot_listen(host: str, port: int, error: OSError) -> UnavailableError:
-    cause = error.strerror if isinstance(error, socket.gaierror) else os.strerror(error.errno or 0)
-    return UnavailableError(f"cannot listen on {join_address(host, port)}: {cause}")
+        cause = error.strerror if isinstance(error, socket.gaierror) else os.strerror(error.errno or 0)
+        raise UnavailableError(f"cannot listen on {join_address(host, port)}: {cause}") from None

@@ -126,15 +126,12 @@ class WorkerStatus(google.protobuf.message.Message):
     VIEW_FIELD_NUMBER: builtins.int
     COUNTERS_FIELD_NUMBER: builtins.int
     RECENT_ERRORS_FIELD_NUMBER: builtins.int
-    PULSE_PORT_FIELD_NUMBER: builtins.int
     incarnation: builtins.int
     """Random for each start of the process."""
     task: builtins.str
     """Its last committed name, or empty."""
     view: builtins.int
     """The view of that commit."""
-    pulse_port: builtins.int
-    """A port of the worker's host that shakes hands even while a kernel holds Python's lock; 0 if its own port does."""
     @property
     def devices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Such as "/device:CPU:0"."""
@@ -154,9 +151,8 @@ class WorkerStatus(google.protobuf.message.Message):
         view: builtins.int = ...,
         counters: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         recent_errors: collections.abc.Iterable[global___Status] | None = ...,
-        pulse_port: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["counters", b"counters", "devices", b"devices", "incarnation", b"incarnation", "pulse_port", b"pulse_port", "recent_errors", b"recent_errors", "task", b"task", "view", b"view"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["counters", b"counters", "devices", b"devices", "incarnation", b"incarnation", "recent_errors", b"recent_errors", "task", b"task", "view", b"view"]) -> None: ...
 
 global___WorkerStatus = WorkerStatus
 
@@ -202,7 +198,6 @@ class Endpoint(google.protobuf.message.Message):
     ADDRESS_FIELD_NUMBER: builtins.int
     INCARNATION_FIELD_NUMBER: builtins.int
     CONTEXT_FIELD_NUMBER: builtins.int
-    PULSE_PORT_FIELD_NUMBER: builtins.int
     task: builtins.str
     """"/job:worker/replica:0/task:1" """
     address: builtins.str
@@ -213,8 +208,6 @@ class Endpoint(google.protobuf.message.Message):
     """Random, chosen by the client, and secret: whoever knows it may use the context. 0 is the
     worker's common mailbox, through which the contexts of different clients exchange values.
     """
-    pulse_port: builtins.int
-    """As in WorkerStatus, for a peer that has not heard from that worker yet."""
     def __init__(
         self,
         *,
@@ -222,9 +215,8 @@ class Endpoint(google.protobuf.message.Message):
         address: builtins.str = ...,
         incarnation: builtins.int = ...,
         context: builtins.int = ...,
-        pulse_port: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "context", b"context", "incarnation", b"incarnation", "pulse_port", b"pulse_port", "task", b"task"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "context", b"context", "incarnation", b"incarnation", "task", b"task"]) -> None: ...
 
 global___Endpoint = Endpoint
 
@@ -305,24 +297,20 @@ class OpenLinkResponse(google.protobuf.message.Message):
     TICKET_FIELD_NUMBER: builtins.int
     UNIX_SOCKET_FIELD_NUMBER: builtins.int
     TCP_PORT_FIELD_NUMBER: builtins.int
-    PULSE_PORT_FIELD_NUMBER: builtins.int
     ticket: builtins.bytes
     """Good for one connection, on any lane."""
     unix_socket: builtins.bytes
     """An abstract socket name, for the same user on the same host; or empty."""
     tcp_port: builtins.int
     """On the worker's host; 0 when TLS is on."""
-    pulse_port: builtins.int
-    """As in WorkerStatus."""
     def __init__(
         self,
         *,
         ticket: builtins.bytes = ...,
         unix_socket: builtins.bytes = ...,
         tcp_port: builtins.int = ...,
-        pulse_port: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["pulse_port", b"pulse_port", "tcp_port", b"tcp_port", "ticket", b"ticket", "unix_socket", b"unix_socket"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["tcp_port", b"tcp_port", "ticket", b"ticket", "unix_socket", b"unix_socket"]) -> None: ...
 
 global___OpenLinkResponse = OpenLinkResponse
 

@@ -8,7 +8,7 @@ import grpc
 
 from eagerly_core.errors import FailedPreconditionError, UnavailableError, error_class
 from eagerly_core.transport.protocol import RELAY_BUSY, RELAY_REFUSED, RELAY_UNKNOWN, WORKER_SERVICE
-from eagerly_core.transport.pulse import NO_HANDSHAKE, process_runs
+from eagerly_core.transport.pulse import process_runs
 from eagerly_core.transport.rpc import RELAY_HEADER, Server, Stub, until_ended
 from eagerly_core.transport.security import Security
 
@@ -36,7 +36,7 @@ def add_relay(server: Server, security: Security, resolve: Callable[[str], str |
                 yield from responses
             except grpc.RpcError:
                 details = responses.details() or ""
-                silent = responses.code() == grpc.StatusCode.DEADLINE_EXCEEDED or NO_HANDSHAKE in details
+                silent = responses.code() == grpc.StatusCode.DEADLINE_EXCEEDED
                 if silent and patience and process_runs(address, security, patience / 2):
                     raise UnavailableError(f"{RELAY_BUSY} {named} runs, but has not answered yet") from None
                 unreached = responses.code() == grpc.StatusCode.UNAVAILABLE and "failed to connect" in details

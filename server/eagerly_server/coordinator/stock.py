@@ -5,7 +5,6 @@ from typing import Any
 
 from eagerly_core.errors import DeadlineExceededError, EagerlyError, UnavailableError, UnimplementedError
 from eagerly_core.transport.protocol import WORKER_SERVICE
-from eagerly_core.transport.pulse import note_pulse_port
 from eagerly_core.transport.security import Security
 from eagerly_protos.v1.worker_pb2 import GetStatusRequest, WorkerStatus
 from eagerly_server.coordinator.calls import call_all
@@ -36,9 +35,6 @@ class Prober:
                 self._stock.pop(address, None)
         requests = {address: GetStatusRequest() for address in addresses if address not in answers}
         answers |= call_all(WORKER_SERVICE, "GetStatus", requests, self._security, timeout, cancelled, **options)
-        for address in requests:
-            if isinstance(status := answers.get(address), WorkerStatus):
-                note_pulse_port(address, status.pulse_port)
         others = [address for address in requests if isinstance(answers.get(address), UnimplementedError)]
         for address, answer in self._ask_stock(others, timeout, cancelled, insist).items():
             if isinstance(answer, WorkerStatus):

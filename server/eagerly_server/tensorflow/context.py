@@ -29,7 +29,7 @@ from eagerly_protos.tensorflow import eager_pb2 as pb
 from eagerly_protos.v1.graph_pb2 import AttrValue, NodeDef
 from eagerly_protos.v1.worker_pb2 import Status
 from eagerly_server.tensorflow import values
-from eagerly_server.tensorflow.dataflow import Step
+from eagerly_server.tensorflow.components import Step
 from eagerly_server.tensorflow.library import Compiler, Library
 from eagerly_server.tensorflow.runtime import StockRuntime
 from eagerly_server.tensorflow.transfers import RECEIVES, SENDS, Rendezvous
@@ -198,7 +198,7 @@ class StockContext:
         plan = self._plans.get(key)
         if plan is None:
             node = _as_node(operation)
-            plan, _ = Compiler(self._library.definitions, self.runtime).node_plan(node, inputs, (), node.op)
+            plan = Compiler(self._library.definitions, self.runtime).op_plan(node, inputs)
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
             # A function's name may be given to another once it is removed.

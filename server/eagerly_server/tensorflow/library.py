@@ -17,7 +17,7 @@ from eagerly_core.ops.registry import Op
 from eagerly_core.ops.signature import NotAllowedError
 from eagerly_core.specs import Spec, spec_of
 from eagerly_protos.v1.graph_pb2 import FunctionDef, NodeDef
-from eagerly_server.tensorflow import all_reduce, dataflow, ops, values, variants
+from eagerly_server.tensorflow import all_reduce, components, ops, values, variants
 from eagerly_server.tensorflow.runtime import StockRuntime
 
 # A plan for exact shapes needs no shape rule while it runs. After this many, one plan serves all other shapes.
@@ -38,11 +38,27 @@ class Compiler(function_def.Reader):
     def function_plan(self, reference: FunctionRef, callers: tuple[str, ...] = ()) -> Plan:
         return compile_plan(passes.optimize(self.read(reference, callers)), self._runtime)
 
-    def node_plan(self, proto: NodeDef, inputs: Sequence[Any], bound: Attrs, function: str) -> tuple[Plan, list[str]]:
-        """A plan of one node, for inputs of these dtypes and of any shape; and the names of its outputs."""
-        parameters = [ir.parameter(f"input {at}", Spec(value.dtype, None)) for at, value in enumerate(inputs)]
-        node, names = self.read_node(proto, [Edge(each, 0) for each in parameters], dict(bound), ())
-        return compile_plan(ir.Function(function, parameters, [node], node.outputs), self._runtime), names
+    def op_plan(self, proto: NodeDef, inputs: Sequence[Any]) -> Plan:
+        """A plan of one node, for inputs of these dtypes and of any shape."""
+        parameters = _parameters(inputs)
+        node, _ = self.read_node(proto, [Edge(each, 0) for each in parameters], {}, ())
+        return compile_plan(ir.Function(proto.op, parameters, [node], node.outputs), self._runtime)
+
+    def block_plan(
+        self, function: str, bound: Attrs, protos: Sequence[NodeDef], inputs: Mapping[str, Any], wanted: set[str]
+    ) -> tuple[Plan, list[str]]:
+        """A plan of some nodes of a function, and the names of its outputs, which are those among `wanted`."""
+        parameters, nodes, made = _parameters(inputs.values()), [], dict[str, Edge]()
+        edges = ChainMap(made, {text: Edge(node, 0) for text, node in zip(inputs, parameters, strict=True)})
+        for proto in protos:
+            if missing := [text for text in proto.input if "^" not in text and text not in edges]:
+                raise InvalidArgumentError(f"function {function!r} has no tensor named {missing[0]!r}")
+            node, names = self.read_node(proto, [edges[x] for x in proto.input if "^" not in x], dict(bound), ())
+            made.update(zip((f"{proto.name}:{name}" for name in names), node.outputs, strict=True))
+            nodes.append(node)
+        outputs = [text for text in made if text in wanted]
+        block = ir.Function(function, parameters, nodes, [made[text] for text in outputs])
+        return compile_plan(block, self._runtime), outputs
 
     def read_node(
         self, proto: NodeDef, inputs: list[Edge], bound: Mapping[str, Any], callers: tuple[str, ...]
@@ -81,6 +97,10 @@ class Compiler(function_def.Reader):
         return node, function_def.output_names(node)
 
 
+def _parameters(inputs: Iterable[Any]) -> list[Node]:
+    return [ir.parameter(f"input {at}", Spec(value.dtype, None)) for at, value in enumerate(inputs)]
+
+
 def _reduces(node: Node) -> bool:
     return node.op is all_reduce.OP or any(
         _reduces(each) for called in node.functions.values() for each in called.nodes
@@ -93,8 +113,8 @@ class Registered:
     def __init__(self, definition: FunctionDef, visible: Mapping[str, FunctionDef], runtime: StockRuntime) -> None:
         self.definition, self._visible, self._runtime = definition, visible, runtime
         self._plans: dict[tuple[Attrs, tuple[Spec, ...] | None], Plan] = {}
-        self._graphs: dict[Attrs, dataflow.Graph] = {}
-        self._flows = any(node.op in dataflow.SCHEDULED for node in definition.node_def)
+        self._components: dict[Attrs, components.Component] = {}
+        self._is_component = any(node.op in components.OPS for node in definition.node_def)
 
     @functools.cached_property
     def writes(self) -> bool:
@@ -109,14 +129,14 @@ class Registered:
                 seen |= called
         return False
 
-    def call(self, attrs: Attrs, arguments: Sequence[Any], step: Callable[[], dataflow.Step]) -> Sequence[Any]:
+    def call(self, attrs: Attrs, arguments: Sequence[Any], step: Callable[[], components.Step]) -> Sequence[Any]:
         signature = self.definition.signature
         if len(arguments) != len(signature.input_arg):
             raise InvalidArgumentError(
                 f"function {signature.name!r} takes {len(signature.input_arg)} inputs, not {len(arguments)}"
             )
-        if self._flows:
-            return self._graph(attrs).run(arguments, step())
+        if self._is_component:
+            return self._component(attrs).run(arguments, step())
         key: tuple[Attrs, tuple[Spec, ...] | None] = (attrs, tuple(map(spec_of, arguments)))
         if key not in self._plans and len(self._plans) >= _MOST_EXACT_PLANS:
             key = (attrs, None)
@@ -132,16 +152,16 @@ class Registered:
         visible: Any = self._visible
         return Compiler(ChainMap({name: definition}, visible), self._runtime).function_plan(FunctionRef(name, attrs))
 
-    def _graph(self, attrs: Attrs) -> dataflow.Graph:
-        if attrs not in self._graphs:
+    def _component(self, attrs: Attrs) -> components.Component:
+        if attrs not in self._components:
             compiler, name = Compiler(self._visible, self._runtime), self.definition.signature.name
             for node in self.definition.node_def:
-                if node.op not in dataflow.SCHEDULED and node.op not in self._visible:
+                if node.op not in components.OPS and node.op not in self._visible:
                     ops.lookup(node.op)  # Refused before any other node has had an effect.
-            self._graphs[attrs] = dataflow.Graph(
-                self.definition, lambda node, inputs: compiler.node_plan(node, inputs, attrs, name)
+            self._components[attrs] = components.Component(
+                self.definition, functools.partial(compiler.block_plan, name, attrs)
             )
-        return self._graphs[attrs]
+        return self._components[attrs]
 
 
 class Library:

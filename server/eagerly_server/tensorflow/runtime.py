@@ -19,7 +19,6 @@ from eagerly_core.transport.addresses import is_loopback, join_address, split_ad
 from eagerly_core.transport.rpc import Stub, rpc_error
 from eagerly_core.transport.security import Security
 from eagerly_protos.tensorflow import eager_pb2, worker_pb2
-from eagerly_server.tensorflow.http2 import will_wait
 
 EAGER_SERVICE = eager_pb2.DESCRIPTOR.services_by_name["EagerService"]
 WORKER_SERVICE = worker_pb2.DESCRIPTOR.services_by_name["WorkerService"]
@@ -95,7 +94,6 @@ class StockRuntime(Runtime):
         """Calls another task of the cluster, for as long as this thread's caller waits."""
         stub = self._stub(task, service)
         reply = stub.future(method, request, None)
-        will_wait()
         try:
             while True:
                 try:

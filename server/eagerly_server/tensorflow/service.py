@@ -3,18 +3,15 @@
 import functools
 import threading
 import time
+import urllib.parse
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from google.protobuf import message_factory
-from google.protobuf.descriptor import MethodDescriptor
-from google.protobuf.message import DecodeError
 
 from eagerly_core.errors import (
     AbortedError,
     CancelledError,
-    EagerlyError,
     InvalidArgumentError,
     ResourceExhaustedError,
     UnavailableError,
@@ -23,13 +20,13 @@ from eagerly_core.errors import (
 )
 from eagerly_core.names import task_name
 from eagerly_core.transport.addresses import is_loopback, split_address
-from eagerly_core.transport.rpc import wire_name
+from eagerly_core.transport.rpc import MOST_CALLS, Server
 from eagerly_core.transport.security import Security
 from eagerly_protos.tensorflow import eager_pb2 as pb
 from eagerly_protos.tensorflow import worker_pb2
 from eagerly_server.tensorflow.all_reduce import Collectives
+from eagerly_server.tensorflow.calls import Call, Calls, server_options
 from eagerly_server.tensorflow.context import StockContext
-from eagerly_server.tensorflow.http2 import Call, Method, Reply, Server, will_wait
 from eagerly_server.tensorflow.runtime import (
     EAGER_SERVICE,
     WORKER_SERVICE,
@@ -44,7 +41,7 @@ MOST_CONTEXTS = 256
 _SWEEP_SECONDS = 0.5
 
 
-def check_allowed(listen: str, security: Security, insecure: bool) -> None:
+def _check_allowed(listen: str, security: Security, insecure: bool) -> None:
     if security.tls is not None:
         raise InvalidArgumentError("--tensorflow cannot be used with TLS, which TensorFlow's clients do not speak")
     if not (insecure or is_loopback(split_address(listen)[0])):
@@ -55,7 +52,14 @@ def check_allowed(listen: str, security: Security, insecure: bool) -> None:
 
 
 class TensorFlowService:
-    def __init__(self, listen: str, host: WorkerHost, task: str, incarnation: int) -> None:
+    """Makes the worker's gRPC server, because TensorFlow's messages need other limits than eagerly's own."""
+
+    def __init__(
+        self, listen: str, security: Security, insecure: bool, host: WorkerHost, task: str, incarnation: int
+    ) -> None:
+        _check_allowed(listen, security, insecure)
+        self.server = Server(listen, security, insecure, server_options(host.memory_limit), spare_calls=MOST_CALLS)
+        self._calls = Calls(host)
         self._host, self._incarnation = StockHost(host), incarnation
         # A client renames the device after its own ServerDef, so any name does for a worker that has none.
         self._device = device_attributes(task or task_name("worker", 0), incarnation)
@@ -63,8 +67,7 @@ class TensorFlowService:
         self._contexts: dict[int, StockContext] = {}  # Oldest first.
         self._lock = threading.Lock()
         self._errors = host.recent_errors
-        # Nothing is called inside a `+=` of these, where a switch of threads could set one back.
-        self._ops = self._bytes_sent = self._bytes_received = 0
+        self._ops = 0
         self._draining = False
         self._stopped = threading.Event()
         self._sweeper = threading.Thread(target=self._sweep, name="eagerly-tensorflow-leases", daemon=True)
@@ -84,57 +87,33 @@ class TensorFlowService:
             "CompleteInstance": functools.partial(self._collective, Collectives.complete_instance),
             "RecvBuf": functools.partial(self._collective, Collectives.take_chunk),
         }
-        methods = {
-            f"/{wire_name(service)}/{name}": self._method(service.methods_by_name[name], handler)
-            for service, handlers in ((EAGER_SERVICE, eager), (WORKER_SERVICE, worker))
-            for name, handler in handlers.items()
-        }
-        self._server = Server(listen, methods, host.reserve)
-        self.address = self._server.address
+        for service, handlers in ((EAGER_SERVICE, eager), (WORKER_SERVICE, worker)):
+            table = {name: self._calls.handler(service.methods_by_name[name], each) for name, each in handlers.items()}
+            self.server.add_without_token(service, table)
 
-    def start(self, native_port: int) -> None:
+    def start(self) -> None:
         self._sweeper.start()
-        self._server.start(native_port)
 
     def drain(self, deadline: float) -> None:
         """Takes no new contexts, and waits for the requests that have arrived."""
         self._draining = True
-        self._server.drain(deadline)
+        self._calls.drain(deadline)
 
     def stop(self) -> None:
         self._stopped.set()
         self._sweeper.join()
-        self._server.stop()
+        self._calls.stop()
         self._drop(lambda _: True)
 
     def counters(self) -> dict[str, int]:
         contexts = list(self._contexts.values())
         return {
             "ops": self._ops,
-            "bytes_sent": self._bytes_sent,
-            "bytes_received": self._bytes_received,
+            "bytes_sent": self._calls.bytes_sent,
+            "bytes_received": self._calls.bytes_received,
             "tensorflow_contexts": len(contexts),
             "tensorflow_tensors": sum(len(each.tensors) for each in contexts),
         }
-
-    def _method(self, described: MethodDescriptor, handler: Callable[[Any, Call], Any]) -> Method:
-        parse = message_factory.GetMessageClass(described.input_type).FromString
-
-        def handle(message: Any, call: Call) -> Reply | None:
-            size = len(message)
-            self._bytes_received += size
-            try:
-                request = parse(message)
-            except DecodeError:
-                raise InvalidArgumentError(f"the request is not a {described.input_type.name}") from None
-            if (response := handler(request, call)) is None:
-                return None
-            reply = response.SerializeToString()
-            size = len(reply)
-            self._bytes_sent += size
-            return [reply]
-
-        return Method(handle, described.client_streaming)
 
     def _sweep(self) -> None:
         """A stock client does not close its context when it exits."""
@@ -160,7 +139,7 @@ class TensorFlowService:
     def _create(self, request: pb.CreateContextRequest, call: Call) -> pb.CreateContextResponse:
         number, view = request.context_id, request.context_view_id
         runtime = StockRuntime(self._host, number, request.server_def, self._incarnation)
-        runtime.set_cluster(request.server_def, call.connection.peer_host)
+        runtime.set_cluster(request.server_def, _peer_host(call))
         # A task that left the cluster and comes back may still have its old context.
         self._drop(lambda old: old.runtime.context_id == number and old.view < view)
         with self._lock:
@@ -183,7 +162,7 @@ class TensorFlowService:
             if request.context_view_id != context.view + 1:
                 raise InvalidArgumentError(f"the view after {context.view} cannot be {request.context_view_id}")
             if request.server_def.cluster.job:
-                context.runtime.set_cluster(request.server_def, call.connection.peer_host)
+                context.runtime.set_cluster(request.server_def, _peer_host(call))
             context.view += 1
         return pb.UpdateContextResponse(device_attributes=[context.runtime.device])
 
@@ -208,40 +187,43 @@ class TensorFlowService:
 
     def _work(self, call: Call, context: StockContext, op: str, work: Callable[..., None], *arguments: Any) -> None:
         runtime = context.runtime
-        runtime.caller.is_active = call.is_active
+        runtime.caller.is_active = call.grpc.is_active
         self._ops += op != ""
         try:
             with np.errstate(all="ignore"):
                 work(*arguments)
         except Exception as exception:
             error = as_error(exception)
-            if call.active:
+            if call.grpc.is_active():
                 error.op, error.task = error.op or op[:200], runtime.task
                 self._errors.append(to_status(error))
             raise error from None
         finally:
             del runtime.caller.is_active
 
-    def _recv_tensor(self, request: worker_pb2.RecvTensorRequest, call: Call) -> None:
-        def receiver(outcome: Reply | EagerlyError) -> None:
-            size = 0 if isinstance(outcome, EagerlyError) else sum(map(len, outcome))
-            self._bytes_sent += size
-            call.answer(outcome)
-
-        call.on_cancel = functools.partial(self._rendezvous.withdraw, request.step_id, receiver)
-        self._rendezvous.request(request, receiver)
-        if not call.active:  # It may have been cancelled before the request was noted.
-            self._rendezvous.withdraw(request.step_id, receiver)
+    def _recv_tensor(self, request: worker_pb2.RecvTensorRequest, call: Call) -> bytes:
+        call.busy = False  # The tensor may never be sent.
+        reply = self._rendezvous.take(request, functools.partial(_check_active, call))
+        call.busy = True
+        return reply
 
     def _collective(self, method: Callable[..., Any], request: Any, call: Call) -> Any:
         """A stock member names no context, so it meets the newest, as it would on a stock worker."""
         runtime = self._find(request.context_id or [0, *self._contexts][-1]).runtime
 
         def check() -> None:
-            will_wait()
-            if not call.active:
-                raise CancelledError("the call was cancelled")
+            _check_active(call)
             if runtime.closed:
                 raise AbortedError(f"the context on {runtime.task} was closed")
 
         return method(runtime.state(Collectives), request, check)
+
+
+def _check_active(call: Call) -> None:
+    if not call.grpc.is_active():
+        raise CancelledError("the call was cancelled, or its deadline has passed")
+
+
+def _peer_host(call: Call) -> str:
+    """grpcio gives the peer as a URI, such as `ipv6:%5B::1%5D:50000`."""
+    return split_address(urllib.parse.unquote(call.grpc.peer().partition(":")[2]))[0]

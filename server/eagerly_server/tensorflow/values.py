@@ -18,7 +18,6 @@ from eagerly_core.specs import MAX_RANK, spec_of
 from eagerly_protos.tensorflow import eager_pb2 as pb
 from eagerly_protos.v1.graph_pb2 import AttrValue, FunctionDef
 from eagerly_protos.v1.tensor_pb2 import DT_RESOURCE, TensorProto
-from eagerly_server.tensorflow.http2 import Reply
 from eagerly_server.tensorflow.runtime import EAGER_SERVICE, LARGEST_MESSAGE, StockRuntime
 
 DT_VARIANT = 21
@@ -60,9 +59,9 @@ def encode(value: Any, runtime: StockRuntime) -> TensorProto:
     return TensorProto(dtype=DT_RESOURCE, tensor_shape=tensor_codec.shape_to_proto(()), tensor_content=content)
 
 
-def encode_as_field(number: int, value: Any, runtime: StockRuntime) -> Reply:
-    """A serialised message that has just this tensor. Its elements are not copied, where protobuf would four times."""
-    pieces: Reply
+def encode_as_field(number: int, value: Any, runtime: StockRuntime) -> list[bytes | memoryview]:
+    """The pieces of a serialised message with this one tensor. Protobuf would copy its elements four times."""
+    pieces: list[bytes | memoryview]
     if value.dtype.hasobject:
         pieces = [encode(value, runtime).SerializeToString()]
     else:

@@ -20,7 +20,7 @@ from eagerly_core.errors import (
     from_status,
     to_status,
 )
-from eagerly_core.transport.addresses import join_address, split_address
+from eagerly_core.transport.addresses import split_address
 from eagerly_core.transport.dialed_link import random_id
 from eagerly_core.transport.framing import parse_frame
 from eagerly_core.transport.lanes import Lane, StreamLane
@@ -68,16 +68,12 @@ class Worker:
         self.host = WorkerHost(allow_code, paths, memory_limit, threads)
         self._tensorflow = None
         if tensorflow:
-            from eagerly_server.tensorflow.service import TensorFlowService, check_allowed
+            from eagerly_server.tensorflow.service import TensorFlowService
 
-            check_allowed(listen, security, insecure)
-            # It takes the port, and passes our own clients' connections on to grpcio at another.
-            self._tensorflow = TensorFlowService(listen, self.host, task, self.incarnation)
-            listen = join_address(split_address(listen)[0], 0)
-        self.server = Server(listen, security, insecure)
-        self.listening_at = (self._tensorflow or self.server).address
+            self._tensorflow = TensorFlowService(listen, security, insecure, self.host, task, self.incarnation)
+        self.server = self._tensorflow.server if self._tensorflow else Server(listen, security, insecure)
+        self.listening_at = self.server.address
         self.address = advertise or self.listening_at
-        self._pulse_port = self.server.port if tensorflow else 0
         self._security = security
         self.own_contexts: set[int] = set()  # Of a client in this process, which has the process's own rights.
         self._view = 0
@@ -98,7 +94,7 @@ class Worker:
         self._lanes.start()
         self.server.start()
         if self._tensorflow:
-            self._tensorflow.start(self.server.port)
+            self._tensorflow.start()
 
     def stop(self, grace: float = 0) -> None:
         """Takes no new contexts, gives queued work up to `grace` seconds, and frees the port."""
@@ -110,6 +106,7 @@ class Worker:
             time.sleep(0.02)
         if self._tensorflow:
             self._tensorflow.drain(deadline)
+            self._tensorflow.stop()
         with self._lock:
             contexts, links = list(self._contexts.values()), list(self._common_links.values())
         for context in contexts:
@@ -120,8 +117,6 @@ class Worker:
         self._keys.stop()
         self._lanes.stop()
         self.server.stop(0.2)
-        if self._tensorflow:
-            self._tensorflow.stop()
         for context in contexts:
             # A kernel cannot be interrupted, and its thread does not keep the process alive.
             context.thread.join(max(0, deadline + 1 - time.monotonic()))
@@ -158,7 +153,6 @@ class Worker:
             view=self._view,
             counters=self.counters() | {"errors": total},
             recent_errors=errors,
-            pulse_port=self._pulse_port,
         )
 
     def _commit(self, request: pb.CommitRequest, call: grpc.ServicerContext) -> pb.CommitResponse:
@@ -182,9 +176,7 @@ class Worker:
             self._tickets[link.ticket] = link
             link.wake()
             unix_socket = self._lanes.unix_socket if self.host.shares_memory else b""
-            return pb.OpenLinkResponse(
-                ticket=link.ticket, unix_socket=unix_socket, tcp_port=self._lanes.tcp_port, pulse_port=self._pulse_port
-            )
+            return pb.OpenLinkResponse(ticket=link.ticket, unix_socket=unix_socket, tcp_port=self._lanes.tcp_port)
 
     def _find_link(self, request: pb.OpenLinkRequest) -> AcceptedLink:
         context = self._find_context(request) if request.target.context else None
