@@ -23,7 +23,7 @@ from eagerly._operands import (
 from eagerly._products import matrix_product
 from eagerly._readable import Readable
 from eagerly._runtime import dispatch
-from eagerly._runtime.backend import CUSTOM_PULL, Value
+from eagerly._runtime.backend import Value
 from eagerly._runtime.devices import DeviceLike, as_device
 from eagerly._runtime.dispatch import execute
 from eagerly._runtime.literals import literal
@@ -348,7 +348,7 @@ class Tensor(Writable):
     def _is_readable_scalar(self) -> bool:
         value = self._value
         has_elements = value.spec.dtype is not dtypes.resource and not value.backend.symbolic
-        return value.spec.shape == () and has_elements and value.backend.pull < CUSTOM_PULL
+        return value.spec.shape == () and has_elements and not value.backend.is_composite
 
     def __copy__(self) -> "Tensor":
         return unchanged(self)

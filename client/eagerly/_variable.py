@@ -10,8 +10,8 @@ from eagerly import _indexing
 from eagerly._indexed_slices import IndexedSlices
 from eagerly._math.creation import asarray
 from eagerly._operands import Promotion, assignable, fitted, require_storable, value_of
-from eagerly._runtime import dispatch, nests
-from eagerly._runtime.backend import CUSTOM_PULL, Device, Value
+from eagerly._runtime import composite, dispatch, nests
+from eagerly._runtime.backend import Device, Value
 from eagerly._runtime.devices import DeviceLike, as_device
 from eagerly._runtime.devices import device as device_scope
 from eagerly._runtime.literals import literal
@@ -27,7 +27,19 @@ from eagerly_core.ops.registry import Op
 from eagerly_core.specs import Spec, compatible, format_shape
 
 
-class Variable(Writable):
+class Stateful(Operand):
+    """Any kind of variable. Its handle is a composite if its value is kept on several devices."""
+
+    __slots__ = ()
+    _handle: Value
+    shared_name: str | None
+
+    def _like(self, handle: Value) -> "Stateful":
+        """The variable behind another handle that was put together as this one's is."""
+        return Variable._of(handle)
+
+
+class Variable(Stateful, Writable):
     """A mutable tensor, usable wherever a tensor is. Its dtype, shape and device never change.
 
     Each read and update is atomic, and runs on the variable's device whatever the scope says. `value` may be
@@ -235,14 +247,15 @@ def _encoded_step(step: Step, indices: list[Value]) -> str:
     return f"reshape {' '.join(str(-1 if size is None else size) for size in step.shape)}"
 
 
-class Sharded(Operand):
-    """What a tape needs to know of a sharded variable: its gradient is a list, with an item for each shard."""
+def separated(nest: Any) -> Any:
+    """The nest with a list of its parts in place of each variable whose parts are used one by one."""
 
-    shards: list[Variable]
+    def parts(leaf: Any) -> Any:
+        if isinstance(leaf, Stateful) and getattr(leaf._handle.backend, "is_separate", False):
+            return list(map(Variable._of, composite.direct_parts(leaf._handle)))
+        return leaf
 
-
-def with_shards(nest: Any) -> Any:
-    return nests.map_leaves(lambda leaf: leaf.shards if isinstance(leaf, Sharded) else leaf, nest)
+    return nests.map_leaves(parts, nest)
 
 
 def check_fits(operand: Operand, expected: Spec, what: str) -> None:
@@ -273,7 +286,7 @@ def _check_shared_name(shared_name: Any) -> None:
 
 def _answers(device: Device) -> bool:
     """Whether a result there can be fetched. A custom device may refuse."""
-    return device._backend.pull < CUSTOM_PULL
+    return not device._backend.is_composite
 
 
 def _find(shared_name: str, device: Device) -> Spec | None:

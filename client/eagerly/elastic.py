@@ -14,7 +14,7 @@ import numpy as np
 from eagerly._cluster.context import Context
 from eagerly._distributed.parallel import ParallelDevice
 from eagerly._extend.custom import custom_device_of
-from eagerly._runtime import nests
+from eagerly._runtime import composite, nests
 from eagerly._runtime.backend import Backend
 from eagerly._runtime.devices import device as device_scope
 from eagerly._runtime.local import local_device
@@ -297,8 +297,7 @@ def _commit_all(staging: Staging) -> None:
 
 def _common_value(variable: Variable) -> Tensor:
     value = variable.read()
-    device = custom_device_of(value)
-    copies = [_first(each)._value for each in device.components(value)] if isinstance(device, ParallelDevice) else []
+    copies = composite.parts([value._value]) if isinstance(custom_device_of(value), ParallelDevice) else []
     if len({checksum_of(np.asarray(each.backend.download(each))) for each in copies}) > 1:
         raise InvalidArgumentError(
             f"the copies of {variable!r} differ, so it has no one value to give to each worker; "

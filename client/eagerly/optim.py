@@ -12,15 +12,13 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from eagerly._distributed.parallel import ParallelDevice
-from eagerly._distributed.sharded import ShardedVariable
 from eagerly._indexed_slices import IndexedSlices
-from eagerly._runtime import nests
+from eagerly._runtime import composite, nests
 from eagerly._runtime.backend import Backend
 from eagerly._runtime.literals import literal
 from eagerly._runtime.scope import SCOPE, scoped
 from eagerly._tensor import Operand, Tensor, from_host, raw_ops
-from eagerly._variable import Variable, check_fits, with_shards
+from eagerly._variable import Stateful, Variable, check_fits, fitting, separated
 from eagerly_core import dtypes
 from eagerly_core.dtypes import DType
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError
@@ -61,15 +59,15 @@ class _State(dict[str, Any]):
 
 class _Optimizer(abc.ABC):
     # With slots, setting a misspelt name such as `lr` raises, and is not silently ignored.
-    __slots__ = ("__weakref__", "_copies", "_may_grow", "_nest", "_settings", "_shard_nest", "_slots", "_variables")
+    __slots__ = ("__weakref__", "_copies", "_may_grow", "_nest", "_part_nest", "_settings", "_slots", "_variables")
     learning_rate = _Setting[float]()
 
     def __init__(self, variables: Any, **settings: Any) -> None:
         self._settings = _checked(settings)
         self._nest = nests.map_leaves(_trainable, variables)
-        self._shard_nest = with_shards(self._nest)
-        self._variables: list[Variable] = nests.flatten(self._shard_nest)
-        if not self._variables or len(set(self._variables)) != len(self._variables):
+        self._part_nest = separated(self._nest)
+        self._variables: list[Variable] = nests.flatten(self._part_nest)
+        if not self._variables or len({each._handle for each in self._variables}) != len(self._variables):
             raise InvalidArgumentError("an optimizer needs at least one variable, and each of them only once")
         self._slots = [self._make_slots(variable, self._settings) for variable in self._variables]
         self._may_grow = True  # False once a trainer has listed the variables of `state`.
@@ -85,7 +83,7 @@ class _Optimizer(abc.ABC):
         owners, state = nests.flatten(self._nest), _State()
         state.optimizer = self
         for kind in self._slots[0]:
-            by_owner = nests.flatten(nests.pack(self._shard_nest, [slots[kind] for slots in self._slots]), self._nest)
+            by_owner = nests.flatten(nests.pack(self._part_nest, [slots[kind] for slots in self._slots]), self._nest)
             state[kind] = _as_dicts(nests.pack(self._nest, map(_joined, owners, by_owner)))
         return state
 
@@ -115,9 +113,9 @@ class _Optimizer(abc.ABC):
 
     def apply(self, gradients: Any) -> None:
         """Takes one step. `gradients` are nested as the variables were; None leaves a variable alone."""
-        given = nests.flatten(gradients, self._shard_nest)
+        given = nests.flatten(gradients, self._part_nest)
         if self._slots[0] and len(given) > len(owners := nests.flatten(self._nest)):
-            given = nests.flatten(list(map(_for_every_shard, owners, nests.flatten(gradients, self._nest))))
+            given = nests.flatten(list(map(_for_every_part, separated(owners), nests.flatten(gradients, self._nest))))
         # All are checked first, so that a mistake changes nothing.
         flat = list(map(_fitting, given, self._variables))
         if all(gradient is None for gradient in flat):
@@ -240,21 +238,19 @@ class Adam(_Optimizer):
             raw_ops._ApplyAdam(variable.handle, *slots, numbers, gradient)
 
 
-def _joined(owner: Variable | ShardedVariable, slot: Any) -> Any:
-    """One kind of state as one variable, so that a checkpoint of it fits any sharding. A counter is mirrored."""
-    if isinstance(owner, Variable):
+def _joined(owner: Stateful, slot: Any) -> Any:
+    """One kind of state as one variable, so that a checkpoint of it fits any sharding."""
+    if not isinstance(slot, list):
         return slot
-    if slot[0].shape:
-        return owner._of(slot)
-    mirror = ParallelDevice([each.device for each in slot])
-    return Variable._of(mirror.assemble([each.handle for each in slot])._value)
+    handles = composite.parts([each._handle for each in slot])
+    return owner._like(composite.unflatten(composite.layout_of(owner._handle), iter(handles)))
 
 
-def _for_every_shard(owner: Variable | ShardedVariable, gradient: Any) -> Any:
-    """Shards that a gradient misses still take the step, or the result would depend on the sharding."""
-    if isinstance(owner, Variable) or all(each is None for each in gradient):
+def _for_every_part(parts: Variable | list[Variable], gradient: Any) -> Any:
+    """Parts that a gradient misses still take the step, or the result would depend on the sharding."""
+    if not isinstance(parts, list) or all(each is None for each in gradient):
         return gradient
-    return [_no_rows(shard) if each is None else each for shard, each in zip(owner.shards, gradient, strict=True)]
+    return [_no_rows(part) if each is None else each for part, each in zip(parts, gradient, strict=True)]
 
 
 def _no_rows(shard: Variable) -> IndexedSlices:
@@ -262,8 +258,8 @@ def _no_rows(shard: Variable) -> IndexedSlices:
     return IndexedSlices(from_host(values, shard.device), from_host(indices, shard.device), shard.shape)
 
 
-def _trainable(variable: Any) -> Variable | ShardedVariable:
-    if not isinstance(variable, Variable | ShardedVariable):
+def _trainable(variable: Any) -> Stateful:
+    if not isinstance(variable, Stateful):
         raise InvalidArgumentError(
             f"an optimizer takes variables, alone or in lists, tuples and dicts, not a {type(variable).__name__}"
         )
@@ -276,7 +272,10 @@ def _fitting(gradient: Any, variable: Variable) -> Operand | None:
     if gradient is None:
         return None
     operand = gradient if isinstance(gradient, Operand) else Tensor(literal(gradient, variable.dtype))
-    check_fits(operand, variable._spec, f"the gradient of {variable.name or 'a variable'}")
+    what = f"the gradient of {variable.name or 'a variable'}"
+    if isinstance(operand, Tensor):
+        return Tensor(fitting(operand, variable._spec, what))
+    check_fits(operand, variable._spec, what)
     return operand
 
 

@@ -17,18 +17,17 @@ def within_limit(
     op: Op, kernel: Kernel, runtime: Runtime, inputs: Sequence[Spec], outputs: Sequence[Spec], leaves: bool
 ) -> Kernel:
     """The kernel behind the memory limit. An output that `leaves` the process is born where it is cheap to send."""
-    first: Any = outputs[0]
-    takes_out = "out" in op.kernel_keywords and len(outputs) == 1 and not first.dtype.hasobject
-    if takes_out and leaves:
-        return lambda *values: kernel(*values, out=runtime.allocate(first.shape, first.dtype))
-    needed = total_bytes(outputs)
-    if not takes_out and needed <= total_bytes(inputs):
-        needed = 0  # It may be a view of an input, so it is judged once it exists.
+    engine, needed = runtime.engine, total_bytes(outputs)
+    may_be_view = not op.fresh and "out" not in op.kernel_keywords
+    if may_be_view and needed <= total_bytes(inputs):
+        needed = 0  # It is judged once it exists.
 
     def run(*values: Any) -> Any:
+        if leaves and len(outputs) == 1 and (out := engine.allocate(op, outputs[0], runtime)) is not None:
+            return kernel(*values, out=out)
         runtime.host.reserve(needed)
         result = kernel(*values)
-        if not takes_out:
+        if may_be_view:
             runtime.host.reserve(0)
         return result
 

@@ -6,6 +6,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from eagerly_core.dtypes import Array, DType
+from eagerly_core.engines import engine_named
 from eagerly_core.errors import FailedPreconditionError
 from eagerly_core.timeline import Timeline
 
@@ -19,6 +20,7 @@ class Host:
     """
 
     def __init__(self, *, allow_code: bool = True, allowed_paths: tuple[str, ...] | None = None) -> None:
+        self.engine = engine_named("numpy")
         self.allow_code = allow_code
         self.allowed_paths = allowed_paths
         self._state: dict[Any, Any] = {}
@@ -38,6 +40,7 @@ class Runtime:
 
     def __init__(self, host: Host, task: str) -> None:
         self.host = host
+        self.engine = host.engine
         self.task = task
         self._state: dict[Any, Any] = {}
 

@@ -11,6 +11,8 @@ from eagerly_core.errors import InvalidArgumentError
 Shape: TypeAlias = tuple[int | None, ...] | None
 
 MAX_RANK = 32
+# From this many bytes a tensor is checked against the memory limit, and sent through shared memory.
+LARGE = 256 << 10
 
 
 class Spec(NamedTuple):

@@ -10,7 +10,7 @@ import json
 import threading
 import time
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from eagerly_core import dtypes
@@ -131,19 +131,6 @@ class Timeline:
         with self._lock:
             recording, self._recording = self._recording, Recording([], {})
         return recording
-
-
-def label_of(op: str, attrs: Mapping[str, Any], source: str) -> Label:
-    source = source.partition("\n")[0]
-    if op in ("_CollectivePart", "_Collective", "_GroupCollective") and attrs:  # An invalid op has no attrs.
-        return Label("collective", attrs["kind"] + " gradient" * attrs["transposed"], source)
-    if op in ("_CallFunction", "_CallWritingFunction"):
-        return Label("function", "function call", source)
-    if op == "_SendTo":
-        return Label("copy", "copy out", source)
-    if op == "_RecvFrom":
-        return Label("copy", "copy in", source)
-    return Label("op", op, source)
 
 
 def short(task: str) -> str:

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from eagerly._indexed_slices import IndexedSlices, concatenate
 from eagerly._runtime import dispatch
-from eagerly._runtime.backend import CUSTOM_PULL, Device, Value
+from eagerly._runtime.backend import Device, Value
 from eagerly._runtime.scope import SCOPE, Recorder, Scope
 from eagerly._tensor import Tensor, raw_ops
 from eagerly_core.dtypes import INEXACT, DType, resource
@@ -208,6 +208,6 @@ def _moved_back(gradient: Any, device: Device) -> Any:
         values, indices = _moved_back(gradient.values, device), _moved_back(gradient.indices, device)
         return IndexedSlices(values, indices, gradient.dense_shape)
     source = gradient._value.backend
-    if source.device is device or not 0 < source.pull < CUSTOM_PULL:
+    if source.device is device or not source.pull or source.is_composite:
         return gradient
     return Tensor(dispatch.move(gradient._value, device))

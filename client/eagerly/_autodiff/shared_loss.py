@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from eagerly._autodiff.recording import Entry, Recording
-from eagerly._runtime import dispatch
+from eagerly._runtime import composite, dispatch
 from eagerly._runtime.backend import Value
 from eagerly._runtime.literals import Constant
 from eagerly._runtime.scope import scoped
@@ -24,14 +24,21 @@ SAME_FOR_ALL = ("all_reduce", "all_gather", "broadcast")
 
 def shared_seed(target: Value, given: Value | None, recording: Recording) -> Value | None:
     """What the backward pass starts from at `target`. None stands for ones, in `given` too."""
-    backend = target.backend
-    holders = backend.holders(target)
-    if holders > 1 and (given is None or given.backend is not backend or backend.is_uniform(given)):
+    holders = _holders(target) if target.backend.is_composite else 1
+    if holders > 1 and (given is None or (layout := composite.layout_of(given)) is None or layout.is_uniform):
         with beside(target):
             return (raw_ops.OnesLike(Tensor(target)) / holders if given is None else Tensor(given) / holders)._value
     if given is None and recording.spans_clients:
         return _seed_in_group(target, recording.entries)
     return given
+
+
+def _holders(value: Value) -> int:
+    try:
+        layout = composite.layout_of(value)
+    except composite.OpaqueValue:
+        return 1
+    return 1 if layout is None else layout.holders
 
 
 def _seed_in_group(target: Value, entries: Sequence[Entry]) -> Value | None:

@@ -8,7 +8,7 @@ from eagerly._runtime import nests
 from eagerly._runtime.backend import Value
 from eagerly._runtime.scope import SCOPE, scoped
 from eagerly._tensor import Operand, Tensor, from_host
-from eagerly._variable import Variable, fitting, with_shards
+from eagerly._variable import Variable, fitting, separated
 from eagerly_core import dtypes
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError
 
@@ -43,7 +43,7 @@ class GradientTape:
 
     def watch(self, tensors: Any) -> None:
         """From now on, records what is computed from a tensor, or from those in nested lists, tuples and dicts."""
-        for tensor in nests.flatten(with_shards(tensors)):
+        for tensor in nests.flatten(separated(tensors)):
             value = _identity_of(tensor)
             if tensor.dtype not in dtypes.INEXACT and tensor.dtype is not dtypes.resource:
                 raise InvalidArgumentError(
@@ -68,7 +68,7 @@ class GradientTape:
         given = [None] * len(targets) if output_gradients is None else nests.flatten(output_gradients, target)
         seeds = list(map(_seed, leaves, given))
         seeds = [shared_seed(*pair, self._recording) for pair in zip(targets, seeds, strict=True)]
-        sources = with_shards(sources)
+        sources = separated(sources)
         known = self._as_watched
         wanted = [known[id(each)][1] if id(each) in known else _identity_of(each) for each in nests.flatten(sources)]
         if not self._persistent:

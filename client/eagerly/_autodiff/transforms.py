@@ -8,7 +8,7 @@ from eagerly._autodiff.tape import GradientTape
 from eagerly._math.creation import asarray
 from eagerly._runtime import nests
 from eagerly._tensor import Operand, Tensor, raw_ops
-from eagerly._variable import Sharded, Variable, with_shards
+from eagerly._variable import Stateful, Variable, separated
 from eagerly_core.errors import InvalidArgumentError
 
 
@@ -30,7 +30,7 @@ def value_and_grad(
             given[position] = nests.map_leaves(_own_source, args[position])
         sources = given[positions[0]] if isinstance(argnums, int) else tuple(given[position] for position in positions)
         # Other handles to the same values, because `f` may point its own at new ones with `+=`.
-        sources = nests.map_leaves(lambda x: x if isinstance(x, Variable) else Tensor(x._value), with_shards(sources))
+        sources = nests.map_leaves(lambda x: x if isinstance(x, Variable) else Tensor(x._value), separated(sources))
         with GradientTape() as tape:
             tape.watch(sources)
             result = f(*given, **keywords)
@@ -83,7 +83,7 @@ def as_operand(leaf: Any) -> Operand:
 def _own_source(leaf: Any) -> Operand:
     """A value that only this argument has, although the function may reach the same tensor in other ways."""
     source: Operand = as_operand(leaf)
-    return _beside(raw_ops.Identity, source) if source is leaf and not isinstance(leaf, Variable | Sharded) else source
+    return _beside(raw_ops.Identity, source) if source is leaf and not isinstance(leaf, Stateful) else source
 
 
 def _beside(op: Callable[..., Tensor], x: Operand) -> Tensor:

@@ -1,10 +1,7 @@
 """Asking for a tiny result early, if the program read the same call's result the last time.
 
-A program that reads a loss from each of n workers would otherwise pay n round trips in turn. And one that queues
-the next step before it reads this step's result would find its request stuck behind that step.
-
-Such a read no longer waits for the ops that were queued between the asking and the reading. The context's own later
-ops cannot tell, since they run in order. So an answer is used only on a link whose ops nobody else can watch.
+A program that reads a loss from each of n workers would otherwise pay n round trips in turn. An early answer is used
+only if nothing has been queued on its link since, so a read still waits for all that was queued before it.
 """
 
 import queue
@@ -23,13 +20,12 @@ _LARGEST = 256
 class Prefetcher:
     """One link's. A wrong guess, and so any race between threads, costs only a small message."""
 
-    __slots__ = ("_asked", "_link", "_passed", "last_op", "observable")
+    __slots__ = ("_asked", "_link", "_passed", "last_op")
 
     def __init__(self, link: "WorkerLink") -> None:
         self.last_op: tuple[Prepared, int] | None = None  # With its id, if it was queued since the last wait.
         self._passed: tuple[Prepared, int] | None = None  # The last op at an earlier wait for something else.
         self._asked: dict[int, queue.SimpleQueue[Any]] = {}  # By handle, for that op.
-        self.observable = False  # The link has carried an op that `is_observable`.
         self._link = link
 
     def before_wait(self) -> None:
@@ -52,7 +48,7 @@ class Prefetcher:
         if last is not None and last[1] == op_id:
             self.last_op = None
             return None
-        if passed is None or passed[1] != op_id or self.observable or self._link.error is not None:
+        if passed is None or passed[1] != op_id or last is not None or self._link.error is not None:
             return None
         answers = self._asked.pop(handle, None)
         if answers is None:

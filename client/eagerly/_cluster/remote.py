@@ -25,9 +25,9 @@ from eagerly_core.graph.frames import in_library
 from eagerly_core.library.control.identity import recv_from, send_to
 from eagerly_core.ops.attrs import Attrs
 from eagerly_core.ops.registry import Op
-from eagerly_core.specs import Spec, spec_of
+from eagerly_core.specs import LARGE, Spec, spec_of
 from eagerly_core.transport.lanes import StreamLane
-from eagerly_core.transport.protocol import LARGE, LARGEST_INLINE, OUTPUT_STRIDE
+from eagerly_core.transport.protocol import LARGEST_INLINE, OUTPUT_STRIDE
 from eagerly_protos.v1.worker_pb2 import FETCH, Status
 
 _BATCH_WORDS = 512

@@ -14,8 +14,8 @@ from eagerly_core.ops import attrs as attr_kinds
 from eagerly_core.ops.attrs import Attrs
 from eagerly_core.ops.registry import Call, Op
 from eagerly_core.ops.signature import LONGEST_LIST
-from eagerly_core.specs import Spec
-from eagerly_core.transport.protocol import LARGE, LARGEST_INLINE
+from eagerly_core.specs import LARGE, Spec
+from eagerly_core.transport.protocol import LARGEST_INLINE
 from eagerly_protos.v1.worker_pb2 import Endpoint, Template
 
 _MOST_KEPT = 4096
@@ -101,8 +101,6 @@ class Templates:
             raise ResourceExhaustedError(f"{op.name}'s attrs take {size:,} bytes; the limit is {_LARGEST_TEMPLATE:,}")
         sent = _Sent(message.id, frame.f_code)
         sent.__del__ = partial(link.code.append, -sent.id)  # type: ignore[attr-defined]
-        if op.is_observable(call.attrs):
-            link.prefetcher.observable = True
         link.templates.append(message)
         if size > LARGEST_INLINE:
             link.flush()

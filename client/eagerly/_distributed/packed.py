@@ -1,10 +1,10 @@
 """Packed handles: one resource that stands for a variable on each of several devices."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
 
 from eagerly._runtime import dispatch
-from eagerly._runtime.backend import CUSTOM_PULL, Backend, Device, Value
+from eagerly._runtime.backend import Device, Value
+from eagerly._runtime.composite import Layout, VariableGroup
 from eagerly._runtime.scope import SCOPE, scoped
 from eagerly._tracing.sites import CallersDevices
 from eagerly._variable import Variable
@@ -13,11 +13,7 @@ from eagerly_core.ops.attrs import Attrs
 from eagerly_core.ops.registry import Op
 
 
-class _Packed(Backend):
-    """`Value.data` holds a handle for each member."""
-
-    pull = CUSTOM_PULL
-
+class _Packed(VariableGroup):
     def __init__(self, members: Sequence[Device]) -> None:
         super().__init__(Device(members[0]._name._replace(type="COMPOSITE", number=0)))
         self.device._backend = self
@@ -36,16 +32,8 @@ class _Packed(Backend):
         with scoped(recorders=()):
             return dispatch.execute(op, [x.data[member] if x.backend is self else x for x in inputs], attrs)
 
-    def components(self, value: Value) -> list[Value]:
-        return list(value.data)
-
-    def assemble(self, components: Sequence[Value]) -> Value:
-        return Value(components[0].spec, self, tuple(components))
-
-    def upload(self, *args: Any, **keywords: Any) -> NoReturn:
-        raise InvalidArgumentError(f"{self.device} holds only packed variables")
-
-    download = upload
+    def assemble(self, layout: Layout | None, parts: Sequence[Value]) -> Value:
+        return Value(parts[0].spec, self, tuple(parts))
 
 
 def pack_variables(variables: Sequence[Variable]) -> Variable:
@@ -58,4 +46,4 @@ def pack_variables(variables: Sequence[Variable]) -> Variable:
     if len({each._spec for each in variables}) > 1:
         found = ", ".join(str(each._spec) for each in variables)
         raise InvalidArgumentError(f"packed variables must have one dtype and shape, not {found}")
-    return Variable._of(_Packed(devices).assemble([each._handle for each in variables]))
+    return Variable._of(_Packed(devices).assemble(None, [each._handle for each in variables]))

@@ -6,15 +6,43 @@ from typing import Any
 
 import numpy as np
 
-from eagerly._distributed.origins import COPIED, DRAWN, PACKED, Parallel, known_equal
 from eagerly._extend.custom import CustomDevice, Operation
 from eagerly._runtime.backend import Device
+from eagerly._runtime.composite import Origin
 from eagerly._runtime.devices import DeviceLike, HasDevice, as_device
+from eagerly._runtime.scope import SCOPE
 from eagerly._tensor import Operand, Tensor, from_host, raw_ops
 from eagerly_core import dtypes
 from eagerly_core.collectives.schedules import even_split, ranges
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.specs import normalize_axis
+
+_DIFFERENT = int(Origin.DRAWN | Origin.PACKED)
+
+
+class _Parallel:
+    """What a tensor on a parallel device holds."""
+
+    __slots__ = ("components", "origin", "unassigned")
+
+    def __init__(self, components: Sequence[Tensor], origin: int) -> None:
+        self.components = components
+        # An `Origin` as a plain int, since every op combines these and an enum is slow at that.
+        self.origin = origin
+        # For a variable's handle: its first value is yet to come.
+        self.unassigned = False
+
+    def first(self) -> Tensor:
+        """The first member's draw. If that member is a parallel device, it is the draw of its own first member."""
+        inner = self.components[0]._value.data
+        is_drawn = type(inner) is _Parallel and inner.origin & _DIFFERENT == Origin.DRAWN
+        return inner.first() if is_drawn else self.components[0]
+
+
+def known_equal(tensor: Tensor, combined: bool = False) -> Tensor:
+    """Notes that a tensor which has just been packed has the same value on every member."""
+    tensor._value.data.origin = int(Origin.COMBINED if combined and SCOPE.get().recorders else Origin.COPIED)
+    return tensor
 
 
 class ParallelDevice(CustomDevice):
@@ -76,11 +104,14 @@ class ParallelDevice(CustomDevice):
             raise InvalidArgumentError(f"the tensor is already on {self}")
         return value.to_device(member) if isinstance(value, Operand) else from_host(dtypes.to_array(value), member)
 
-    def _wrapped(self, components: Sequence[Tensor], origin: int) -> Tensor:
-        return self.wrap(Parallel(components, origin), like=components)
+    def _assemble(self, components: Sequence[Tensor], origin: int) -> Tensor:
+        return self.wrap(_Parallel(components, int(origin)), like=components)
+
+    def _origin_of(self, tensor: Tensor) -> Origin:
+        return Origin(self.unwrap(tensor).origin)
 
     def copy_on(self, tensor: Tensor) -> Tensor:
-        return self._wrapped([tensor.to_device(member) for member in self.members], COPIED)
+        return self._assemble([tensor.to_device(member) for member in self.members], Origin.COPIED)
 
     def copy_off(self, tensor: Tensor) -> Tensor:
         raise InvalidArgumentError(
@@ -91,39 +122,40 @@ class ParallelDevice(CustomDevice):
         return list(self.unwrap(tensor).components)
 
     def assemble(self, components: Sequence[Tensor]) -> Tensor:
-        return self._wrapped(components, PACKED)
+        return self._assemble(components, Origin.PACKED)
 
     def execute(self, op: Operation, inputs: list[Tensor]) -> list[Tensor]:
-        held: list[Parallel] = [self.unwrap(x) if self.holds(x) else Parallel([x] * len(self), COPIED) for x in inputs]
+        held: list[_Parallel] = [self.unwrap(x) if self.holds(x) else _Parallel([x] * len(self), 0) for x in inputs]
         if len(held) == 2 and held[0].unassigned:
             held[1] = self._starting(*held)
-        origin = COPIED
+        origin, facts = 0, op._op
         for each in held:
             origin |= each.origin
-        if op._op.writes and origin & (DRAWN | PACKED):
-            held[0].origin |= PACKED
-        if op.stateful and op.name != "VarHandleOp" and all(x.dtype is not dtypes.resource for x in inputs):
-            origin |= DRAWN
-        results = []
-        for index, member in enumerate(self.members):
-            # Seeded random ops start with this one, so that each replica draws its own values.
-            attrs = {"replica": op.attrs["replica"] + self._replicas[index]} if op.name == "_ReplicaKey" else {}
+        if facts.writes and origin & _DIFFERENT:
+            held[0].origin |= int(Origin.PACKED)
+        results, numbered = [], facts.replica_attr
+        for member, index, first_replica in zip(self.members, itertools.count(), self._replicas):
+            attrs = {numbered: op.attrs[numbered] + first_replica} if numbered else {}
             results.append(op.run([each.components[index] for each in held], member, **attrs))
-        outputs = [self._wrapped(components, origin) for components in zip(*results, strict=True)]
-        if op.name == "VarHandleOp":
-            self.unwrap(outputs[0]).unassigned = True
+        makes_variable = not inputs and bool(results[0]) and results[0][0].dtype is dtypes.resource
+        if op.stateful and not makes_variable and all(x.dtype is not dtypes.resource for x in inputs):
+            origin |= int(Origin.DRAWN)
+        outputs = [self._assemble(components, origin) for components in zip(*results, strict=True)]
+        if makes_variable:
+            self.unwrap(outputs[0]).unassigned = outputs[0]._spec.held is not None
         return outputs
 
-    def _starting(self, variable: Parallel, value: Parallel) -> Parallel:
+    def _starting(self, variable: _Parallel, value: _Parallel) -> _Parallel:
         """What a new variable starts from, when it is given `value`."""
-        variable.unassigned, variable.origin = False, value.origin & PACKED
-        if value.differences == DRAWN | PACKED:
+        variable.unassigned, variable.origin = False, value.origin & int(Origin.PACKED)
+        differences = value.origin & _DIFFERENT
+        if differences == _DIFFERENT:
             raise InvalidArgumentError(
                 "this variable's first value mixes a random draw with data that each member has for itself, so its "
                 "copies would differ. Pass the value through eg.collectives.broadcast to make them equal, or through "
                 "the device's unpack and pack to keep them as they are"
             )
-        return self.unwrap(self.copy_on(value.first())) if value.differences == DRAWN else value
+        return self.unwrap(self.copy_on(value.first())) if differences == Origin.DRAWN else value
 
 
 def take_run(whole: Any, axis: int, start: int, stop: int) -> Any:

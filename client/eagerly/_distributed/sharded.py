@@ -13,10 +13,11 @@ from eagerly._distributed.parallel import ParallelDevice, resolve_devices, take_
 from eagerly._extend.custom import custom_device_of
 from eagerly._html import html_table
 from eagerly._runtime.backend import Device, Value
+from eagerly._runtime.composite import Layout, Origin, Split, VariableGroup
 from eagerly._runtime.devices import DeviceLike, home_device
 from eagerly._runtime.devices import device as device_scope
 from eagerly._tensor import Operand, Tensor, raw_ops
-from eagerly._variable import Sharded, Variable
+from eagerly._variable import Stateful, Variable
 from eagerly_core import dtypes
 from eagerly_core.collectives.schedules import even_split
 from eagerly_core.dtypes import Array
@@ -25,7 +26,31 @@ from eagerly_core.library.indexing.sharding import as_rows, sort_by_shard
 from eagerly_core.specs import Spec, compatible, format_shape
 
 
-class ShardedVariable(Sharded):
+class _Shards(VariableGroup):
+    """The backend of a sharded variable's handle."""
+
+    is_separate = True
+
+    def __init__(self, first: Device, bounds: tuple[int, ...]) -> None:
+        super().__init__(first)
+        self._split = Split(0, bounds)
+
+    def describe(self, value: Value) -> tuple[Origin, Split]:
+        return Origin.PACKED, self._split
+
+    def assemble(self, layout: Layout | None, parts: Sequence[Value]) -> Value:
+        held: Any = parts[0].spec.held
+        if not held.shape:
+            # A scalar for each shard, such as an optimizer's count of steps, is mirrored.
+            return ParallelDevice([part.backend.device for part in parts]).assemble(list(map(Tensor, parts)))._value
+        whole = Spec(held.dtype, (self._split.bounds[-1], *held.shape[1:]))
+        return Value(parts[0].spec._replace(held=whole), self, tuple(parts))
+
+    def execute(self, *args: Any) -> NoReturn:
+        raise InvalidArgumentError("an op cannot take a sharded variable's handle; use those of its shards")
+
+
+class ShardedVariable(Stateful):
     """Each device holds a run of rows, as an ordinary variable in `shards`. An update is atomic on each shard.
 
     `init` is a scalar, the whole value, or a function that is called on each device with its shard's shape
@@ -56,7 +81,7 @@ class ShardedVariable(Sharded):
         self.row_ranges = list(itertools.starmap(range, itertools.pairwise((0, *self._ends))))
         if not callable(init):
             init = self._whole(init, None if dtype is None else dtypes.as_dtype(dtype))
-        self.shards = []
+        self.shards: list[Variable] = []
         for index, (place, rows) in enumerate(zip(places, self.row_ranges, strict=True)):
             name = shared_name and f"{shared_name}/shard_{index}_of_{len(places)}"
             shard = Variable(functools.partial(self._part, init, rows), shared_name=name, dtype=dtype, device=place)
@@ -64,6 +89,7 @@ class ShardedVariable(Sharded):
             expected = Spec(self.dtype, self._shape_of(rows))
             if shard.dtype != expected.dtype or not compatible(shard.shape, expected.shape):
                 raise InvalidArgumentError(f"shard {index}, on {place}, is {shard._spec}, but must be {expected}")
+        self._handle = _Shards(places[0], (0, *self._ends)).assemble(None, [shard._handle for shard in self.shards])
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -82,11 +108,16 @@ class ShardedVariable(Sharded):
     def _value(self) -> Value:  # type: ignore[override]
         return self.read()._value
 
-    def _of(self, shards: list[Variable]) -> Self:
-        """Another sharded variable of this layout."""
+    def _like(self, handle: Value) -> Stateful:
+        if not isinstance(handle.backend, _Shards):
+            return Variable._of(handle)
         other = copy.copy(self)
-        other.shards, other.shared_name = shards, None
+        other._handle, other.shards, other.shared_name = handle, list(map(Variable._of, handle.data)), None
         return other
+
+    def __deepcopy__(self, memo: Any) -> Stateful:
+        shards = [copy.deepcopy(shard, memo)._handle for shard in self.shards]
+        return self._like(self._handle.backend.assemble(None, shards))  # type: ignore[attr-defined]
 
     def __repr__(self) -> str:
         devices = [str(shard.device) for shard in self.shards]

@@ -7,9 +7,9 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from eagerly._distributed.origins import COMBINED, Parallel
 from eagerly._runtime import dispatch
-from eagerly._runtime.backend import CUSTOM_PULL, Backend, Device, Value
+from eagerly._runtime.backend import Backend, Device, Value
+from eagerly._runtime.composite import Composite, Layout, OpaqueValue, Origin
 from eagerly._runtime.devices import DeviceLike, as_device, home_device, registered_devices
 from eagerly._runtime.local import local_device
 from eagerly._runtime.placement import localize, transfer
@@ -125,7 +125,7 @@ class CustomDevice(abc.ABC):
             if not isinstance(tensor, Operand) or self.holds(tensor):
                 raise InvalidArgumentError(f"{self} packs tensors from other devices, not {_describe(tensor)}")
         values = [tensor._value for tensor in tensors]
-        packed = self._backend.assemble(values)
+        packed = self._backend.assemble(None, values)
         packed.weak = all(value.weak for value in values)
         for recorder in SCOPE.get().recorders:
             recorder.record(_PACK, values, (), (packed,))
@@ -166,6 +166,12 @@ class CustomDevice(abc.ABC):
         device = Device(parse_device(LOCAL_TASK)._replace(type=cls._kind, number=next(_numbers)))
         device._backend = self._backend = _CustomBackend(device, self)
         return self
+
+    def _origin_of(self, tensor: Tensor) -> Origin:
+        return Origin.COPIED
+
+    def _assemble(self, components: Sequence[Tensor], origin: Origin) -> Tensor:
+        return self.assemble(components)
 
     def _as_device(self) -> Device:
         return self._backend.device
@@ -219,10 +225,8 @@ def _hook(function: Callable[..., T], *arguments: Any) -> T:
         SCOPE.reset(token)
 
 
-class _CustomBackend(Backend):
+class _CustomBackend(Composite):
     """`Value.data` is the payload that the hooks wrapped."""
-
-    pull = CUSTOM_PULL
 
     def __init__(self, device: Device, hooks: CustomDevice) -> None:
         super().__init__(device)
@@ -281,22 +285,19 @@ class _CustomBackend(Backend):
             "place it on one of them, or move an input"
         )
 
-    def is_uniform(self, value: Value) -> bool:
-        return type(value.data) is not Parallel or value.data.is_uniform
-
-    def holders(self, value: Value) -> int:
-        inner = next(iter(self.components(value) or ()), None)
-        own = len(value.data.components) if type(value.data) is Parallel and value.data.origin == COMBINED else 1
-        return own if inner is None else own * inner.backend.holders(inner)
-
-    def components(self, value: Value) -> list[Value] | None:
-        """None if the device cannot take its tensors apart."""
+    def parts(self, value: Value) -> list[Value]:
         if type(self.hooks).components is CustomDevice.components:
-            return None
+            raise OpaqueValue(f"a tensor on {self.device} cannot be taken apart: its device has no `components` hook")
         return [each._value for each in self.hooks.components(Tensor(value))]
 
-    def assemble(self, components: Sequence[Value]) -> Value:
-        return self._returned("assemble", self.open().hooks.assemble(list(map(Tensor, components))), here=True)
+    def describe(self, value: Value) -> tuple[Origin, None]:
+        return self.hooks._origin_of(Tensor(value)), None
+
+    def assemble(self, layout: Layout | None, parts: Sequence[Value]) -> Value:
+        whole = self.open().hooks._assemble(
+            list(map(Tensor, parts)), Origin.PACKED if layout is None else layout.origin
+        )
+        return self._returned("assemble", whole, here=True)
 
 
 # Tapes record these two, but nothing runs them, so they stay out of the registry.

@@ -176,9 +176,6 @@ class _UserOp(Op):
         kernel.__module__ = function.__module__
         super().__init__(name, signature, kernel, None if shape is None else shape_rule, stateful=stateful)
 
-    def is_observable(self, attrs: Mapping[str, Any]) -> bool:
-        return self.stateful
-
     def _shapes(self, inputs: Sequence[Spec], attrs: Mapping[str, Any]) -> Shape | list[Shape]:
         count, found = len(self.signature.outputs), self._shape
         if callable(found):

@@ -14,7 +14,6 @@ import numpy as np
 from eagerly import _math, linalg
 from eagerly._math.data_types import API_VERSIONS, _Inspection
 from eagerly._operands import HasValue, holds_tensors
-from eagerly._runtime.backend import CUSTOM_PULL
 from eagerly._runtime.scope import SCOPE
 from eagerly._tensor import Tensor
 from eagerly_core import dtypes
@@ -54,7 +53,7 @@ def awaited(factorize: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def checked(*args: Any, **keywords: Any) -> Tensor:
         try:
             result = factorize(*args, **keywords)
-            if SCOPE.get().tracer is None and result._value.backend.pull < CUSTOM_PULL:
+            if SCOPE.get().tracer is None and not result._value.backend.is_composite:
                 result[..., :0].numpy()
         except InvalidArgumentError as error:
             if error.op is None:

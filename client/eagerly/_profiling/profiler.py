@@ -26,7 +26,7 @@ from eagerly_core.names import LOCAL_TASK
 from eagerly_core.ops.attrs import Attrs
 from eagerly_core.ops.registry import Op
 from eagerly_core.runtime import Runtime
-from eagerly_core.timeline import Label, Recording, Timeline, describe, label_of, short
+from eagerly_core.timeline import Label, Recording, Timeline, describe, short
 from eagerly_core.transport.protocol import OUTPUT_STRIDE
 from eagerly_protos.v1.worker_pb2 import FETCH, SYNC, Status
 
@@ -205,7 +205,7 @@ class _Profiler:
         if runtime is not LOCAL_RUNTIME:  # The client's part of an op that spans tasks, made for this one call.
             vars(runtime).update(self._timeline.transfers(runtime), timeline=self._timeline)
         specs = tuple([value.spec for value in inputs])
-        label = label_of(op.name, op.resolve(specs, attrs).attrs, _users_line())
+        label = op.label(op.resolve(specs, attrs).attrs, _users_line())
         op_id = getattr(runtime, "_op_id", 0)
         return self._timeline.op(label, runtime.task, op_id, specs, run, op, inputs, attrs, runtime)
 

@@ -16,7 +16,7 @@ from eagerly_core.ops.registry import Op
 from eagerly_core.specs import Spec
 
 # An op with no placement goes to the input whose backend has the highest pull.
-LOCAL_PULL, REMOTE_PULL, CUSTOM_PULL = 1, 2, 3
+LOCAL_PULL, REMOTE_PULL, COMPOSITE_PULL = 1, 2, 3
 
 
 class Value:
@@ -75,6 +75,8 @@ class Backend(abc.ABC):
     takes_parts = True
     # Its values stand for results that a trace will compute later.
     symbolic = False
+    # Its values are made of others: see `composite.py`.
+    is_composite = False
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -135,14 +137,6 @@ class Backend(abc.ABC):
     def choose(self, rivals: Sequence[Value]) -> "Backend":
         """Where an op runs whose strongest inputs are on several backends, of which this is the first."""
         return max(rivals, key=_weight).backend
-
-    def is_uniform(self, value: Value) -> bool:
-        """Whether the members of a device that has several are known to hold equal values."""
-        return True
-
-    def holders(self, value: Value) -> int:
-        """How many members hold this one value, because a collective that a tape may have seen gave it to them all."""
-        return 1
 
     def peek(self, value: Value) -> Array | None:
         """The content, if that takes no waiting."""

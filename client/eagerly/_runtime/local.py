@@ -37,7 +37,7 @@ class LocalBackend(Backend):
         call = op.resolve(tuple([value.spec for value in inputs]), attrs)
         try:
             with np.errstate(all="ignore"):
-                results = op.bind(call.attrs, runtime)(*[value.data for value in inputs])
+                results = runtime.engine.bind(op, call.attrs, runtime)(*[value.data for value in inputs])
         except Exception as exception:
             error = as_error(exception)
             if error.op is None:

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Sequence
 
-from eagerly._runtime.backend import CUSTOM_PULL, Value
+from eagerly._runtime.backend import Value
+from eagerly_core.library.state import staging_ops
 from eagerly_core.library.state.variable_ops import assign_variable, read_variable, var_handle, var_is_initialized
-from eagerly_core.ops import staging_ops
 
 
 class Staging:
@@ -17,7 +17,7 @@ class Staging:
     def inputs_for(self, inputs: Sequence[Value], writes: bool) -> list[Value]:
         for value in inputs if writes else ():
             # A custom device's variable is staged by its parts, when the op reaches those.
-            is_variable = value.spec.held is not None and value.backend.pull < CUSTOM_PULL
+            is_variable = value.spec.held is not None and not value.backend.is_composite
             if is_variable and value not in self._exempt and value not in self._stand_ins:
                 self._stand_ins[value] = _stand_in_for(value)
         return [self._stand_ins.get(value, value) for value in inputs]

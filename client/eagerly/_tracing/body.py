@@ -10,9 +10,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from eagerly._autodiff.recording import Recording
-from eagerly._distributed.origins import COMBINED, PACKED
 from eagerly._runtime import composite, dispatch
 from eagerly._runtime.backend import Value
+from eagerly._runtime.composite import Origin, is_composite
 from eagerly._runtime.scope import SCOPE
 from eagerly._tensor import Tensor
 from eagerly._tracing.launch import Launcher
@@ -51,7 +51,7 @@ def record(
 
 def _beside(gradient: Value, output: Value) -> Value:
     """The gradient in the form that the output has: on its custom device, or on none."""
-    if gradient.backend is not output.backend and (composite.is_custom(gradient) or composite.is_custom(output)):
+    if gradient.backend is not output.backend and (gradient.backend.is_composite or output.backend.is_composite):
         return dispatch.move(gradient, output.backend.device)
     return gradient
 
@@ -75,13 +75,15 @@ class Body:
         self.parameters, self.results, self.inherited = parameters, results, inherited
         self.captures = list(trace.captures)
         self.inputs = [*parameters, *self.captures]
-        self.flat_captures = [value for value in self.captures if not composite.is_custom(value)]
+        self.flat_captures = [value for value in self.captures if not value.backend.is_composite]
         # A result that is an input, or is given twice, is the same value to the caller, as it is eagerly.
         slots = {value: slot for slot, value in enumerate(self.inputs)}
         self._slots = [slots.setdefault(value, len(slots)) for value in results]
         self.made = list(slots)[len(self.inputs) :]
-        self._has_custom = any(map(composite.is_custom, [*parameters, *self.made]))
-        self._origins = {value: composite.origin_of([value]) for value in self.made}
+        self._has_composites = any(map(is_composite, [*parameters, *self.made]))
+        # The results' layouts, by whether a tape sees the call. If none does, it has seen no collective either.
+        layouts = list(map(composite.layout_of, self.made))
+        self._layouts = {True: layouts, False: [each and each.changed(remove=Origin.COMBINED) for each in layouts]}
         self.joins_clients = any(entry[0].joins_clients for entry in segment.log)
         self._weak = [position for position, value in enumerate(self.made) if value.weak]
         self._backward: dict[Any, tuple[Body, list[Value]]] = {}
@@ -93,12 +95,12 @@ class Body:
     def call(self, arguments: Sequence[Value], inherited: Sequence[Value], placement: Placement | None) -> list[Value]:
         """Runs the body with this placement or, with none, adds a call of it to the graph that is being traced."""
         recorded = bool(SCOPE.get().recorders)
-        flat = [*(composite.parts(arguments) if self._has_custom else arguments), *inherited, *self.flat_captures]
+        flat = [*(composite.parts(arguments) if self._has_composites else arguments), *inherited, *self.flat_captures]
         launch = placement and placement.launchers.get((self, recorded))
         outputs = (launch or self._prepare(placement, recorded))(flat)
-        if self._has_custom and self.made:
-            remaining, kept = iter(outputs), -1 if recorded else ~COMBINED
-            whole = [composite.rebuilt(like, remaining, origin & kept) for like, origin in self._origins.items()]
+        if self._has_composites and self.made:
+            remaining = iter(outputs)
+            whole = [composite.unflatten(layout, remaining) for layout in self._layouts[recorded]]
             outputs = [*whole, *remaining]
         for position in self._weak:
             outputs[position].weak = True
@@ -155,7 +157,8 @@ class Body:
         def seed_for(target: Value) -> Value:
             own = map(trace.own, composite.parts([target]))
             flat = [trace.parameter("gradient", x.spec, x.backend) for x in own]  # type: ignore[arg-type]
-            return trace.parameter_like(target, flat, PACKED)
+            layout = composite.layout_of(target)
+            return trace.parameter_like(target, flat, layout and layout.changed(add=Origin.PACKED))
 
         def differentiate() -> dict[Value, Value]:
             found = zip(sources, recording.gradients(targets, seeds, sources), strict=True)

@@ -24,7 +24,6 @@ from eagerly._tracing.control_flow import (
 from eagerly._tracing.signature import as_value
 from eagerly._tracing.trace import Trace, current_trace
 from eagerly_core.dtypes import DType
-from eagerly_core.errors import InvalidArgumentError
 
 
 def cond(pred: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
@@ -41,7 +40,7 @@ def cond(pred: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> 
     predicate, first_site = as_predicate(pred, "the predicate of eg.cond"), len(trace.sites.all)
     nest, bodies = _branches(trace, {"then_branch": if_true, "else_branch": if_false})
     captures = list(dict.fromkeys(value for body in bodies.values() for value in body.captures))
-    passed = [value for value in captures if not composite.is_custom(value)]
+    passed = [value for value in captures if not value.backend.is_composite]
     saved = [value for body in bodies.values() for value in body.segment.effects]
 
     def with_histories(body: Body) -> list[Value]:
@@ -54,13 +53,12 @@ def cond(pred: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> 
         results, added = body.trace.run(functools.partial(with_histories, body))
         functions[attr] = body.trace.function(body.name, body.segment.nodes + added.nodes, passed, results)
         outputs.append(results)
-    if len(outputs[0]) != len(outputs[1]):
-        raise InvalidArgumentError("the branches of eg.cond must return their tensors on the same custom devices")
+    pairs = list(zip(*[body.results for body in bodies.values()], strict=True))
+    layouts = [composite.either(*map(composite.layout_of, pair)) for pair in pairs]
     like = [Value(either(a.spec, b.spec), a.backend, None) for a, b in zip(*outputs, strict=True)]
     site = control_site(trace, [predicate, *passed], [*outputs[0], *outputs[1]], first_site)
     flat = iter(trace.call("If", [predicate, *passed], functions, like, site))
-    pairs = list(zip(*[body.results for body in bodies.values()], strict=True))
-    results = [composite.rebuilt(pair[0], flat, composite.origin_of(pair)) for pair in pairs]
+    results = [composite.unflatten(layout, flat) for layout in layouts]
     for result, (first, second) in zip(results, pairs, strict=True):
         result.weak = first.weak or second.weak
     histories = dict(zip(saved, flat, strict=True))

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from eagerly._runtime import composite, dispatch, nests
-from eagerly._runtime.backend import CUSTOM_PULL, Value
+from eagerly._runtime.backend import Value
+from eagerly._runtime.composite import is_composite
 from eagerly._runtime.scope import SCOPE, Scope, current_context, open_contexts
 from eagerly._tensor import Operand, Tensor, View
 from eagerly._tracing.body import Body
@@ -39,7 +40,7 @@ class Concrete:
     ) -> None:
         scope = SCOPE.get()
         # A custom device stays in scope while the code is traced, and is gone from the graph.
-        self._in_custom_scope = custom_scope(scope) is not None
+        self._in_composite_scope = composite_scope(scope) is not None
         self._sites = Sites(self._placing(scope), composite.parts(values))
         trace = Trace(name, self._sites)
         self.guards = trace.guards
@@ -55,7 +56,7 @@ class Concrete:
             self._written_captures = [storage for storage, _ in trace.written.values()]
             return trace.results([*results, *written.values(), *(each._value for each in self._written_captures)])
 
-        devices = scope.devices if self._in_custom_scope else CallersDevices(scope.devices)
+        devices = scope.devices if self._in_composite_scope else CallersDevices(scope.devices)
         with observing(self.guards) if guarded else contextlib.nullcontext():
             try:
                 results, segment = trace.run(run, devices=devices, device_name=CALLER)
@@ -64,7 +65,7 @@ class Concrete:
                     storage._assign(value)
         self.writes = len(self._written_arguments) + len(self._written_captures)
         self.body = Body(trace, name, segment, parameters, results)
-        self._has_custom = any(map(composite.is_custom, values))
+        self._has_composites = any(map(is_composite, values))
         self._placements: dict[Any, Placement] = {}
         open_contexts.caches[id(self)] = self
 
@@ -74,10 +75,10 @@ class Concrete:
                 self._placements.pop(key, None)
 
     def _placing(self, scope: Scope) -> Scope:
-        return Scope() if self._in_custom_scope else scope
+        return Scope() if self._in_composite_scope else scope
 
     def placement(self, values: Sequence[Value], scope: Scope) -> Placement:
-        flat = composite.parts(values) if self._has_custom else values
+        flat = composite.parts(values) if self._has_composites else values
         key = (current_context(), scope.devices, *[value.backend for value in flat])
         placement = self._placements.get(key)
         if placement is None:
@@ -124,8 +125,8 @@ def _store(target: Any, value: Value) -> None:
         target[...] = Tensor(value).numpy()
 
 
-def custom_scope(scope: Scope) -> Any:
-    return scope.devices if scope.devices and scope.devices[0]._backend.pull == CUSTOM_PULL else None
+def composite_scope(scope: Scope) -> Any:
+    return scope.devices if scope.devices and scope.devices[0]._backend.is_composite else None
 
 
 def keep(cache: dict[Any, Any], key: Any, value: Any, most: int) -> None:

@@ -3,8 +3,7 @@
 import hashlib
 import logging
 import weakref
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -23,19 +22,13 @@ from eagerly_core.specs import Spec
 from eagerly_protos.v1.worker_pb2 import FETCH, Status
 
 
-def _is_observable(function: Function) -> bool:
-    return function.stateful and any(
-        node.op.is_observable(node.attrs) or any(map(_is_observable, node.functions.values()))
-        for node in function.nodes
-    )
-
-
 class _Registered(Op):
     """One task's part of a function, and the op that calls it there. That op's outputs are known beforehand."""
 
     def __init__(self, function: Function, library: bytes, device: Device) -> None:
         wire = call_ops.call_writing_function if function.writes else call_ops.call_function
         super().__init__(wire.name, wire.signature, wire.kernel, None, stateful=True, writes=wire.writes)
+        self._label = wire._label
         inputs, outputs = [node.specs[0] for node in function.parameters], [edge.spec for edge in function.outputs]
         attrs = {"Tin": tuple(spec.dtype for spec in inputs), "Tout": tuple(spec.dtype for spec in outputs)}
         awaited = tuple(
@@ -44,14 +37,10 @@ class _Registered(Op):
         self._call = Call(attrs | {"awaited": awaited}, tuple(outputs))
         self._library = np.frombuffer(library, np.uint8)
         self._handle: Value | None = None
-        self._observable = _is_observable(function)
         self.device = device
 
     def resolve(self, inputs: tuple[Spec, ...], attrs: Attrs = ()) -> Call:
         return self._call
-
-    def is_observable(self, attrs: Mapping[str, Any]) -> bool:
-        return self._observable
 
     def handle(self, backend: Backend) -> Value:
         """The function on the task, which a worker that is new or has restarted gets now."""

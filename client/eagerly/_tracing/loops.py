@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from eagerly._distributed.origins import COPIED
 from eagerly._runtime import composite, dispatch, nests
 from eagerly._runtime.backend import Value
 from eagerly._runtime.literals import literal
@@ -68,6 +67,8 @@ def while_loop(cond: Callable[..., Any], body: Callable[..., Any], variables: An
 class _Loop:
     """A While node's variables are the user's, a count of the iterations, histories, and then the captures."""
 
+    _layouts: list[composite.Layout | None]
+
     def __init__(
         self,
         test: Callable[[Sequence[Value]], Any],
@@ -78,7 +79,7 @@ class _Loop:
         self._first_site = len(outer.sites.all)
         self._start_from(list(map(as_value, initial)))
         weak = {at: leaf for at, leaf in enumerate(initial) if type(leaf) in (int, float)}
-        specs, self._origin = [value.spec for value in self._flat], COPIED
+        specs = [value.spec for value in self._flat]
         # The body is traced again until it returns variables like those that it was given.
         while True:
             self._body = self._trace("body", step, specs)
@@ -90,22 +91,25 @@ class _Loop:
                 continue
             results = composite.parts(self._body.results)
             relaxed = [either(spec, value.spec) for spec, value in zip(specs, results, strict=True)]
-            origin = self._origin | (composite.origin_of(self._body.results) & ~composite.origin_of(self._initial))
-            if relaxed == specs and origin == self._origin:
+            layouts = list(map(composite.either, self._layouts, map(composite.layout_of, self._body.results)))
+            if relaxed == specs and layouts == self._layouts:
                 break
-            specs, self._origin = relaxed, origin
+            specs, self._layouts = relaxed, layouts
         self._test = self._trace(
             "cond", lambda values: [as_predicate(test(values), "the result of a loop's cond")], specs
         )
 
     def _start_from(self, initial: list[Value]) -> None:
         self._initial, self._flat = initial, list(map(self._outer.own, composite.parts(initial)))
+        self._layouts = list(map(composite.layout_of, initial))
 
     def _trace(self, name: str, code: Callable[[Sequence[Value]], list[Value]], specs: Sequence[Spec]) -> Body:
         trace = Trace(f"{self._outer.name}_while_{name}", self._outer.sites, self._outer)
         pairs = zip(specs, self._flat, strict=True)
         flat = iter([trace.parameter("variable", spec, trace.entry_site(value)) for spec, value in pairs])
-        parameters = [trace.parameter_like(value, flat, self._origin) for value in self._initial]
+        parameters = [
+            trace.parameter_like(value, flat, how) for value, how in zip(self._initial, self._layouts, strict=True)
+        ]
         results, segment = trace.run(lambda: trace.results(code(parameters)))
         return Body(trace, trace.name, segment, parameters, results)
 
@@ -133,8 +137,7 @@ class _Loop:
         like = [Value(a.spec, b.backend, None) for a, b in zip([*variables, *inner], results, strict=True)]
         site = control_site(outer, inputs, results, self._first_site)
         flat = iter(outer.call("While", inputs, functions, [*like, *map(outer.own, passed)], site))
-        origin = composite.origin_of([*self._initial, *body.results])
-        outputs = [composite.rebuilt(value, flat, origin) for value in body.parameters]
+        outputs = [composite.unflatten(layout, flat) for layout in self._layouts]
         for output, parameter in zip(outputs, body.parameters, strict=True):
             output.weak = parameter.weak
         self._count, self._histories = next(flat), [next(flat) for _ in saved]
@@ -159,7 +162,7 @@ class _Loop:
             left, histories, gradients = values[0], values[1 : 1 + len(saved)], values[1 + len(saved) :]
             popped = list(map(pop, histories, saved))
             flat = (value for _, value in popped)
-            arguments = [composite.rebuilt(value, flat) for value in body.parameters]
+            arguments = [composite.unflatten(layout, flat) for layout in self._layouts]
             terms = dict(
                 zip(found, backward.call([*arguments, *gradients[: len(carried)]], list(flat), None), strict=True)
             )
@@ -191,11 +194,11 @@ def _fitted(first: Value, result: Value, weak: dict[int, Any], at: int) -> Value
     if first.weak and not result.weak and result.spec.dtype in dtypes.INEXACT:
         return dispatch.execute(cast, (first,), (("DstT", result.spec.dtype),))[0]
     check_dtypes(first, result, "a loop variable and what the body returns for it")
-    if composite.is_custom(first) and first.backend is not result.backend:
+    if first.backend.is_composite and first.backend is not result.backend:
         raise InvalidArgumentError(f"a loop variable starts on {first.backend.device}, so the body must leave it there")
     return (
         dispatch.move(first, result.backend.device)
-        if composite.is_custom(result) > composite.is_custom(first)
+        if result.backend.is_composite > first.backend.is_composite
         else first
     )
 

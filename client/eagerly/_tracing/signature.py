@@ -9,7 +9,7 @@ import numpy as np
 from eagerly._indexed_slices import IndexedSlices
 from eagerly._operands import fitted
 from eagerly._runtime import composite, dispatch
-from eagerly._runtime.backend import CUSTOM_PULL, Value
+from eagerly._runtime.backend import Value
 from eagerly._runtime.literals import literal
 from eagerly._tensor import Operand, Tensor
 from eagerly._variable import Variable, fitting
@@ -64,12 +64,12 @@ def describe(nest: Any, values: list[Value], pass_variables: bool) -> Any:
     else:
         value = nest._handle if kind is Variable else as_value(nest)
     values.append(value)
-    return value.spec if value.backend.pull < CUSTOM_PULL else layout(value), kind is Variable, value.weak
+    return value.spec if not value.backend.is_composite else layout(value), kind is Variable, value.weak
 
 
 def layout(value: Value) -> Any:
-    """How a value on a custom device is made up."""
-    return value.backend, composite.origin_of([value]), *(part.spec for part in composite.parts([value]))
+    parts, how = composite.flatten(value)
+    return how, *(part.spec for part in parts)
 
 
 def is_parameter(leaf: Any, pass_variables: bool) -> bool:

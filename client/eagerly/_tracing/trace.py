@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from eagerly._runtime import composite, dispatch
-from eagerly._runtime.backend import CUSTOM_PULL, Device, Value
+from eagerly._runtime.backend import Device, Value
+from eagerly._runtime.composite import Layout, is_composite
 from eagerly._runtime.placement import transfer
 from eagerly._runtime.scope import SCOPE, Recorder, Scope, scoped
 from eagerly._tracing.guards import Guard, Guards
@@ -59,7 +60,7 @@ class Trace(Recorder):
         self._names = ir.Names()
         self._segment = Segment([], [], [])
         self._constants: dict[Value, Value] = {}
-        self._custom: set[Value] = set()
+        self._composites: set[Value] = set()
 
     def run(self, code: Callable[[], T], **scope: Any) -> tuple[T, Segment]:
         """Traces `code`, with these changes to the scope."""
@@ -76,15 +77,15 @@ class Trace(Recorder):
 
     def record(self, op: Op, inputs: Sequence[Value], attrs: Attrs, outputs: Sequence[Value]) -> None:
         self._segment.log.append((op, inputs, attrs, outputs))
-        self._capture_custom(inputs)
-        self._custom.update(filter(composite.is_custom, outputs))
+        self._capture_composites(inputs)
+        self._composites.update(filter(is_composite, outputs))
 
     def assume(self, name: str, read: Callable[[], object]) -> None:
         self.guards.add(Guard(name, read, read()))
 
     def will_write(self, storage: Storage, value: Value) -> None:
-        if composite.is_custom(value):
-            is_own = value in self._custom
+        if value.backend.is_composite:
+            is_own = value in self._composites
         else:
             is_own = value.backend.symbolic and value.data[0] is self._token
         if is_own:
@@ -96,14 +97,14 @@ class Trace(Recorder):
             )
         self.written.setdefault(id(storage), (storage, value))
 
-    def _capture_custom(self, values: Sequence[Value]) -> None:
+    def _capture_composites(self, values: Sequence[Value]) -> None:
         for value in values:
-            if composite.is_custom(value) and value not in self._custom:
+            if value.backend.is_composite and value not in self._composites:
                 self.captures.setdefault(value, None)
 
     def results(self, values: Sequence[Value]) -> list[Value]:
         """Makes these values fit to be results. The trace must be running, since a literal becomes a node."""
-        self._capture_custom(values)
+        self._capture_composites(values)
         for part in composite.parts(values):
             self.own(part)
         return [value if value.backend.pull else self.own(value) for value in values]
@@ -115,9 +116,9 @@ class Trace(Recorder):
             node = ir.make_node(self._name(op.name), op, _edges(own), dict(attrs))
             return self._add(node, own, self.sites.add(None), [value.backend for value in own])
         backend = dispatch.place(inputs, device, scope)
-        if backend.pull == CUSTOM_PULL:
+        if backend.is_composite:
             return backend.execute(op, inputs, attrs)
-        own = [self.own(transfer(each, backend) if composite.is_custom(each) else each) for each in inputs]
+        own = [self.own(transfer(each, backend) if each.backend.is_composite else each) for each in inputs]
         if op is identity and (content := own[0].backend.peek(own[0])) is not None:
             node, own = ir.constant(self._name("Const"), content), []
         else:
@@ -141,7 +142,7 @@ class Trace(Recorder):
         request: Request = scope.device_name
         if isinstance(scope.devices, CallersDevices):
             request = CALLER
-        elif not scope.devices or (backend := scope.devices[0]._backend).pull == CUSTOM_PULL:
+        elif not scope.devices or (backend := scope.devices[0]._backend).is_composite:
             request = None
         elif isinstance(backend, Site):
             if backend.sites is not self.sites:
@@ -153,11 +154,11 @@ class Trace(Recorder):
         node = ir.parameter(self._names.unique(name), spec, site=site)
         return Value(node.specs[0], site, (self._token, Edge(node, 0)))
 
-    def parameter_like(self, like: Value, flat: Iterable[Value], origin: int = 0) -> Value:
-        """A parameter, made of these flat ones as `like` is made of its parts. It has its origin, and this one."""
-        value = composite.rebuilt(like, iter(flat), composite.origin_of([like]) | origin)
+    def parameter_like(self, like: Value, flat: Iterable[Value], layout: Layout | None = None) -> Value:
+        """A parameter that is made of these flat ones. It has the layout of `like`, unless it is given another."""
+        value = composite.unflatten(layout or composite.layout_of(like), iter(flat))
         value.weak = like.weak
-        self._custom.add(value)
+        self._composites.add(value)
         return value
 
     def own(self, value: Value) -> Value:

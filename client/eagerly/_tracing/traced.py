@@ -14,7 +14,7 @@ from eagerly._runtime.backend import Value
 from eagerly._runtime.scope import SCOPE, Scope
 from eagerly._tensor import Tensor
 from eagerly._tracing import signature
-from eagerly._tracing.concrete import Concrete, custom_scope, keep
+from eagerly._tracing.concrete import Concrete, composite_scope, keep
 from eagerly._tracing.signature import TensorSpec
 from eagerly._variable import Variable
 from eagerly_core.dtypes import resource
@@ -133,8 +133,8 @@ class Traced:
         try:
             values = [leaf._value for leaf in nests.flatten(args[:declared])] if declared else []
             key = (
-                custom_scope(scope),
-                *[(at, signature.layout(value)) for at, value in enumerate(values) if composite.is_custom(value)],
+                composite_scope(scope),
+                *[(at, signature.layout(value)) for at, value in enumerate(values) if value.backend.is_composite],
                 signature.describe(args[declared:], values, pass_variables),
                 signature.describe(kwargs, values, pass_variables) if kwargs else None,
             )

@@ -21,8 +21,7 @@ from eagerly_core.checkpoint.writer import checksum_of
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import DataLossError, EagerlyError, InvalidArgumentError, NotFoundError
 from eagerly_core.library.system import checkpoint_ops as ops
-from eagerly_core.specs import Spec, compatible
-from eagerly_core.transport.protocol import LARGE
+from eagerly_core.specs import LARGE, Spec, compatible
 
 # The most that the client holds besides the one tensor that it is reading.
 _HELD_BYTES = 32 << 20

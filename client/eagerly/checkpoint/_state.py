@@ -1,16 +1,16 @@
 """The user's nested state as names, and the values or variables behind each."""
 
+import itertools
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from eagerly._distributed.sharded import ShardedVariable
-from eagerly._extend.custom import _CustomBackend
+from eagerly._runtime import composite
 from eagerly._runtime.backend import Value
 from eagerly._runtime.scope import SCOPE
 from eagerly._tensor import Operand
-from eagerly._variable import Variable
+from eagerly._variable import Stateful
 from eagerly.optim import _Optimizer, _State
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError
 
@@ -91,22 +91,24 @@ class Block(NamedTuple):
 
 
 def blocks_of(name: str, leaf: Any) -> list[Block] | None:
-    """Where a plain, mirrored or sharded variable keeps its value. None for anything else."""
-    if isinstance(leaf, Variable):
-        return [Block(None, members(name, leaf._handle), leaf.shared_name)]
-    if not isinstance(leaf, ShardedVariable):
+    """Where a variable of any kind keeps its value. None for anything else."""
+    if not isinstance(leaf, Stateful):
         return None
-    filled = [(rows, shard) for rows, shard in zip(leaf.row_ranges, leaf.shards, strict=True) if rows]
-    if len(filled) < 2:
-        return blocks_of(name, max(leaf.shards, key=lambda shard: shard.shape[0]))
-    return [Block(rows, members(name, shard._handle), shard.shared_name) for rows, shard in filled]
+    copies = members(name, leaf._handle)
+    layout = composite.layout_of(leaf._handle)
+    if layout is None or layout.split is None:
+        return [Block(None, copies, leaf.shared_name)]
+    runs = itertools.starmap(range, itertools.pairwise(layout.split.bounds))
+    pieces = list(zip(runs, composite.direct_parts(leaf._handle), strict=True))
+    filled = [piece for piece in pieces if piece[0]] or pieces[:1]
+    return [Block(rows if len(filled) > 1 else None, members(name, part), leaf.shared_name) for rows, part in filled]
 
 
 def members(name: str, value: Value) -> list[Value]:
-    """The values on ordinary devices that stand behind one on a custom device."""
-    if not isinstance(value.backend, _CustomBackend):
-        return [value]
-    components = value.backend.components(value)
-    if not components:
-        raise InvalidArgumentError(f"{name!r} is on {value.backend.device}, whose values cannot be taken apart")
-    return [member for component in components for member in members(name, component)]
+    """The values on ordinary devices that a value is made of."""
+    try:
+        return composite.parts([value])
+    except composite.OpaqueValue:
+        raise InvalidArgumentError(
+            f"{name!r} is on {value.backend.device}, whose values cannot be taken apart"
+        ) from None

@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from eagerly._autodiff.shared_loss import SAME_FOR_ALL
-from eagerly._distributed.origins import known_equal
-from eagerly._distributed.parallel import ParallelDevice
+from eagerly._distributed.parallel import ParallelDevice, known_equal
 from eagerly._extend.custom import custom_device_of
 from eagerly._operands import as_float, cast_value
 from eagerly._runtime import dispatch, nests
-from eagerly._runtime.backend import CUSTOM_PULL, Value
+from eagerly._runtime.backend import Value
+from eagerly._runtime.composite import is_composite
 from eagerly._tensor import Operand, Tensor, raw_ops
 from eagerly._views import beside
 from eagerly.collectives._group import Group
@@ -52,7 +52,7 @@ def run(x: Any, request: Attrs, group: Group | None) -> Any:
     kind = request[0][1]
     if group is None and type(x) is list and x and all(isinstance(each, Tensor) for each in x):
         values = [each._value for each in x]
-        if max([value.backend.pull for value in values]) < CUSTOM_PULL:
+        if not any(map(is_composite, values)):
             return list(map(Tensor, _execute(values, len(values), request)))
     leaves = [leaf for leaf in _leaves(x) if leaf is not None]
     for leaf in leaves:

@@ -12,7 +12,7 @@ import numpy as np
 
 from eagerly_core.checkpoint.writer import checksum_of
 from eagerly_core.collectives.gradients import collective_gradient
-from eagerly_core.collectives.parts import ARGUMENTS, ATTRS, request_in
+from eagerly_core.collectives.parts import ARGUMENTS, ATTRS, label_of, request_in
 from eagerly_core.collectives.program import program_for
 from eagerly_core.collectives.rendezvous import Arrival, Meeting, Roster, is_whole
 from eagerly_core.collectives.views import View, as_json, from_json, name_members, output_shapes, seen_by_others
@@ -237,14 +237,13 @@ def _member_shapes(inputs: list[Spec], like: list[Spec], **attrs: Any) -> list[S
     shape=_member_shapes,
     stateful=True,
     on_skip=_pass_on_failure,
+    joins_clients=True,
+    label=label_of,
 )
 def group_collective(inputs: list[Any], like: list[Any], *, runtime: Runtime, **attrs: Any) -> Parked:
     """`tasks` are all that may be members. Calls with the same `group` are taken to have the same ones."""
     view = View(request_in(attrs), tuple(map(spec_of, like or inputs)))
     return Parked(_take_turn(runtime, attrs, {"view": as_json(view)}, inputs))
-
-
-group_collective.joins_clients = True
 
 
 @group_collective.gradient

@@ -117,6 +117,10 @@ def _agreed_program(
     return Program(_stated_views(request, T, shapes, len(ranks)), ranks, tasks)
 
 
+def label_of(attrs: Mapping[str, Any]) -> tuple[str, str]:
+    return "collective", attrs["kind"] + " gradient" * attrs["transposed"]
+
+
 def _part_shapes(inputs: list[Spec], like: list[Spec], **attrs: Any) -> list[Shape]:
     ranks = attrs["ranks"]
     return output_shapes(_stated_views(request_in(attrs), attrs["T"], attrs["shapes"], len(ranks)), ranks)
@@ -128,6 +132,7 @@ def _part_shapes(inputs: list[Spec], like: list[Spec], **attrs: Any) -> list[Sha
     f"{ATTRS}; tasks: list(string); ranks: list(int); shapes: list(shape)",
     shape=_part_shapes,
     stateful=True,
+    label=label_of,
 )
 def collective_part(inputs: list[Any], like: list[Any], *, runtime: Runtime, **attrs: Any) -> list[Any]:
     """`tasks` and `shapes` are every member's, as far as the client knows them. `ranks` are those held here."""
@@ -173,7 +178,7 @@ def _whole_shapes(inputs: list[Spec], like: list[Spec], **attrs: Any) -> list[Sh
     return output_shapes(views_of(request_in(attrs), like or inputs, attrs["size"]), range(attrs["size"]))
 
 
-@op("_Collective", ARGUMENTS, ATTRS, shape=_whole_shapes, stateful=True, split=_split)
+@op("_Collective", ARGUMENTS, ATTRS, shape=_whole_shapes, stateful=True, split=_split, label=label_of)
 def collective(inputs: list[Any], like: list[Any], *, runtime: Runtime, **attrs: Any) -> list[Any]:
     """A collective as tapes and graphs see it. This kernel runs only when one task holds every member."""
     size = attrs["size"]

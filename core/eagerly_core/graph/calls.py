@@ -62,5 +62,8 @@ def _skip_call(error: EagerlyError, runtime: Runtime, attrs: Mapping[str, Any]) 
 
 
 _CALL = ("function: resource, args: Tin -> output: Tout", "Tin: list(type); Tout: list(type); awaited: list(func) = []")
-call_function = op("_CallFunction", *_CALL, shape=None, stateful=True, on_skip=_skip_call)(_call_function)
-call_writing_function = op("_CallWritingFunction", *_CALL, shape=None, writes=True, on_skip=_skip_call)(_call_function)
+_FACTS: dict[str, Any] = {
+    "shape": None, "on_skip": _skip_call, "any_engine": True, "label": lambda _: ("function", "function call")
+}  # fmt: skip
+call_function = op("_CallFunction", *_CALL, stateful=True, **_FACTS)(_call_function)
+call_writing_function = op("_CallWritingFunction", *_CALL, writes=True, **_FACTS)(_call_function)

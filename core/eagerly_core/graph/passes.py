@@ -1,6 +1,6 @@
 """The built-in passes over one task's function. Each keeps results, effects and their order."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,14 +17,6 @@ PASSES = ("constant_folding", "simplification", "common_subexpressions", "prunin
 # A folded value lives as long as its function, so a large one is better computed for each call.
 _LARGEST_FOLDED = 1 << 16
 _NO_RUNTIME = Runtime(Host(), "")
-
-_FROM_SHAPE: dict[str, Callable[[Any], Any]] = {"Shape": tuple, "Size": np.prod, "Rank": len}
-_FILLED_WITH = {"ZerosLike": 0, "OnesLike": 1}
-_COPIES = frozenset({"Identity", "StopGradient", "PreventGradient", "Cast"})
-# Ops that leave the elements alone whenever they leave the shape alone.
-_RESHAPES = frozenset({"Reshape", "BroadcastTo", "Squeeze", "Tile", "Sum"})
-# For each op: the operand that changes nothing, and where it may stand. Adding zero would lose minus zero.
-_NEUTRAL = {"Mul": (1, (0, 1)), "RealDiv": (1, (1,)), "Pow": (1, (1,))}
 
 
 def optimize(function: Function, disabled: Collection[str] = ()) -> Function:
@@ -56,7 +48,6 @@ def optimize(function: Function, disabled: Collection[str] = ()) -> Function:
 
 def _folded(node: Node) -> Node:
     """A Const in place of a node whose one output is known now."""
-    name = node.op.name
     if node.op is const or not node.op.signature.has_one_output or "runtime" in node.op.kernel_keywords:
         return node
     values = [edge.constant for edge in node.inputs]
@@ -68,15 +59,12 @@ def _folded(node: Node) -> Node:
         (spec,) = node.specs
         if spec.nbytes is None or spec.nbytes > _LARGEST_FOLDED or spec.dtype not in dtypes.NUMERIC | {dtypes.bool_}:
             return node
-        if name in _FROM_SHAPE and node.inputs[0].spec.size is not None:
-            result = _FROM_SHAPE[name](node.inputs[0].shape)
-        elif name in _FILLED_WITH:
-            result = np.full(spec.shape, _FILLED_WITH[name])
-        elif known:
-            with np.errstate(all="ignore"):
-                result = node.op.bind(node.attrs, _NO_RUNTIME)(*values)
-        else:
+        if node.op.shape_only and (given := node.inputs[0].spec).size is not None:
+            values = [np.broadcast_to(np.zeros((), given.dtype), given.shape or ())]  # type: ignore[arg-type]
+        elif not known:
             return node
+        with np.errstate(all="ignore"):
+            result = node.op.bind(node.attrs, _NO_RUNTIME)(*values)
     except Exception:
         # The node stays, to fail when it runs, if it ever does, with its name and trace.
         return node
@@ -85,15 +73,14 @@ def _folded(node: Node) -> Node:
 
 def _unchanged_input(node: Node) -> Edge | None:
     """The input that the node's output equals, if there is one."""
-    name = node.op.name
-    if name in _COPIES:
+    op = node.op
+    if op.copies:
         return node.inputs[0] if node.inputs[0].dtype == node.specs[0].dtype else None
-    if name in _RESHAPES:
+    if op.keeps_elements:
         candidates = [node.inputs[0]]
-    elif name in _NEUTRAL and node.specs[0].dtype in dtypes.REAL:
-        neutral, positions = _NEUTRAL[name]
-        operands = [(node.inputs[at].constant, node.inputs[1 - at]) for at in positions]
-        candidates = [other for value, other in operands if value is not None and (value == neutral).all()]
+    elif op.neutral and node.specs[0].dtype in dtypes.REAL:
+        operands = zip([edge.constant for edge in node.inputs], op.neutral, reversed(node.inputs), strict=True)
+        candidates = [other for value, neutral, other in operands if value is not None and (value == neutral).all()]
     else:
         return None
     return next((edge for edge in candidates if edge.spec == node.specs[0] and edge.spec.size is not None), None)

@@ -11,29 +11,21 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from eagerly_core import dtypes
 from eagerly_core.errors import as_error
 from eagerly_core.graph import ir
 from eagerly_core.graph.ir import Edge, Function, Node
 from eagerly_core.large_outputs import total_bytes, within_limit
-from eagerly_core.library.arranging.slicing import keeps_rows, slice_view, strided_slice
 from eagerly_core.library.control.identity import const, send_to
 from eagerly_core.library.state.variable_ops import read_variable
 from eagerly_core.ops.registry import Kernel, Op
 from eagerly_core.parked import Parked
 from eagerly_core.runtime import Runtime
-from eagerly_core.specs import Spec, spec_of
-from eagerly_core.timeline import Label, describe, label_of
-from eagerly_core.transport.protocol import LARGE
+from eagerly_core.specs import LARGE, Spec, spec_of
+from eagerly_core.timeline import Label, describe
 
 # Takes a value for each parameter, and returns one for each output.
 Plan: TypeAlias = Callable[..., Sequence[Any]]
-
-# Besides ufuncs, the kernels that never return or keep any part of an input.
-_FRESH = frozenset({"BatchMatMulV2", "MatMul"})
-_VIEWS = frozenset({"ExpandDims", "Reshape", "Squeeze", "Transpose"})
 
 
 class Caller(threading.local):
@@ -60,6 +52,7 @@ def compile_plan(function: Function, runtime: Runtime, timed: bool = False) -> P
 class _Compiler:
     def __init__(self, function: Function, runtime: Runtime, plans: dict[Function, Plan], timed: bool) -> None:
         self._function, self._runtime, self._plans, self._timed = function, runtime, plans, timed
+        self._engine = runtime.engine
         self._globals: dict[str, Any] = {}
         self._users: dict[Edge, list[Node]] = {}
         for node in function.nodes:
@@ -80,7 +73,7 @@ class _Compiler:
         by_line: dict[int, Node] = {}
         for node in function.nodes:
             if node.op is const:
-                self._names[Edge(node, 0)] = self._global(node.attrs["value"].array)
+                self._names[Edge(node, 0)] = self._global(self._engine.from_host(node.attrs["value"].array))
             else:
                 lines.append(self._step(node))
                 by_line[len(lines)] = node
@@ -126,7 +119,7 @@ class _Compiler:
         if any(spec.dtype is dtypes.string for spec in node.specs):
             kernel = _with_string_arrays(kernel, node.op.signature.has_one_output)
         if self._timed:
-            kernel = _timed(kernel, label_of(node.op.name, node.attrs, node.trace), describe(inputs), self._runtime)
+            kernel = _timed(kernel, node.op.label(node.attrs, node.trace), describe(inputs), self._runtime)
         freed = [self._names.pop(edge) for edge in dying]
         targets = [self._new_local(edge) for edge in node.outputs]
         freed += [
@@ -143,30 +136,31 @@ class _Compiler:
             if called not in self._plans:
                 self._plans[called] = _Compiler(called, self._runtime, self._plans, self._timed).plan()
         plans = {attr: self._plans[called] for attr, called in node.functions.items()}
-        kernel = node.op.bind({**node.attrs, **plans}, self._runtime)
+        kernel = self._engine.bind(node.op, {**node.attrs, **plans}, self._runtime)
         return _unparked(kernel) if node.op.on_skip else kernel
 
     def _shortcut(self, node: Node, inputs: Sequence[Spec]) -> Kernel | None:
-        if node.op is strided_slice and self._may_be_view(node) and keeps_rows(inputs, node.attrs):
-            return slice_view(inputs, node.attrs)
-        rule = node.op.shortcut_rule
-        # Folding may have fixed the inputs' sizes after the output's were inferred.
-        if rule is None or (nbytes := node.specs[0].nbytes) is None or nbytes >= LARGE:
+        if len(node.specs) != 1:
             return None
-        return rule(inputs, node.specs[0], node.attrs)
+        may_view = node.op.view_rule is not None and self._may_be_view(node)
+        return self._engine.specialize(node.op, inputs, node.specs[0], node.attrs, may_view)
 
     def _may_be_view(self, node: Node) -> bool:
-        """Whether a slice of a variable is used up before anything writes, so that holding the whole costs nothing."""
-        if node.inputs[0].node.op is not read_variable:
+        """Whether the node's output may hold on to its first input at no cost.
+
+        That input must outlive the call anyway, and the output must be used up before anything writes to a variable.
+        """
+        source = node.inputs[0].node
+        if source.op not in (read_variable, const, ir.PARAMETER):
             return False
         views = [Edge(node, 0)]
         for view in views:
             users = self._users.get(view, ())
             if view in self._outputs or any(self._writes_before[user] != self._writes_before[node] for user in users):
                 return False
-            if not all(user.op.name in _VIEWS or _is_fresh(user) for user in users):
+            if not all(user.op.view or user.op.fresh for user in users):
                 return False
-            views += [Edge(user, 0) for user in dict.fromkeys(users) if user.op.name in _VIEWS]
+            views += [Edge(user, 0) for user in dict.fromkeys(users) if user.op.view]
         return True
 
     def _new_local(self, edge: Edge) -> str:
@@ -181,21 +175,17 @@ class _Compiler:
 
     def _reusable(self, node: Node, dying: Sequence[Edge]) -> Edge | None:
         """An input whose buffer can take the output of an elementwise node, since nothing else can see it."""
-        if not isinstance(node.op.kernel, np.ufunc) or len(node.specs) != 1 or not node.specs[0].shape:
+        if not self._engine.overwrites(node.op) or len(node.specs) != 1 or not node.specs[0].shape:
             return None
         if self._leaves(node) and total_bytes(node.specs) >= LARGE:
             return None
-        fitting = (edge for edge in dying if edge.spec == node.specs[0] and _is_fresh(edge.node))
-        return next((edge for edge in fitting if all(map(_is_fresh, self._users[edge]))), None)
+        fitting = (edge for edge in dying if edge.spec == node.specs[0] and edge.node.op.fresh)
+        return next((edge for edge in fitting if all(user.op.fresh for user in self._users[edge])), None)
 
     def _leaves(self, node: Node) -> bool:
         """Whether the node's first output may travel to another process."""
         edge = Edge(node, 0)
         return edge in self._outputs or any(user.op is send_to for user in self._users.get(edge, ()))
-
-
-def _is_fresh(node: Node) -> bool:
-    return isinstance(node.op.kernel, np.ufunc) or node.op.name in _FRESH
 
 
 def _is_settled(node: Node, inputs: Sequence[Spec]) -> bool:
@@ -207,10 +197,10 @@ def _is_settled(node: Node, inputs: Sequence[Spec]) -> bool:
 
 def _checked(node: Node, kernel: Kernel, runtime: Runtime, leaves: bool) -> Kernel:
     """The kernel behind its shape rule, on which it relies."""
-    op, attrs, given = node.op, node.attrs, tuple(node.attrs.items())
+    op, attrs, given, engine = node.op, node.attrs, tuple(node.attrs.items()), runtime.engine
 
     def run(*inputs: Any) -> Any:
-        specs = op.specs_of(inputs, attrs)
+        specs = op.specs_of(inputs, attrs, engine)
         outputs = op.resolve(specs, given).outputs
         if total_bytes(outputs) < LARGE:
             return kernel(*inputs)

@@ -32,11 +32,15 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
+from eagerly_core.engines import Engine
 from eagerly_core.errors import AlreadyExistsError, EagerlyError, InvalidArgumentError, NotFoundError
 from eagerly_core.ops.attrs import Attrs, TensorAttr
 from eagerly_core.ops.signature import Signature
 from eagerly_core.runtime import Runtime
 from eagerly_core.specs import MAX_RANK, Spec, spec_of
+from eagerly_core.timeline import Label
 from eagerly_protos.v1.graph_pb2 import OpDef
 
 Kernel: TypeAlias = Callable[..., Any]
@@ -94,16 +98,31 @@ Split: TypeAlias = Callable[[tuple[str, ...], tuple[Spec, ...], Attrs], Sequence
 
 
 class Op:
-    """
-    `stateful`: running it twice, or not at all, can be observed. `writes`: it changes the variables
-    among its inputs. An op whose first input is a resource runs on that resource's device.
+    """An op, with everything that executors, passes and devices need to know about it.
 
-    An op with `split` is not placed: its inputs stay where they are, and output i is made on the device
-    of input i. `split(task of each input, input specs, attrs)` gives the shares that run in its stead.
+    An op whose first input is a resource runs on that resource's device.
+
+    | Option | Means |
+    |---|---|
+    | `stateful` | Running it twice, or not at all, can be observed |
+    | `writes` | It changes the variables among its inputs |
+    | `differentiable` | If False, gradients stop here. If True but it has no gradient, they raise. |
+    | `fresh` | Its output never shares memory with an input, and it keeps none. True of every ufunc. |
+    | `view` | Its output is its first input's elements, in the same memory where possible |
+    | `copies` | Its output equals its first input whenever their dtypes are equal |
+    | `keeps_elements` | Its output equals its first input whenever their dtypes and shapes are equal |
+    | `neutral` | For each input, the number that makes the output equal the other input, or None |
+    | `shape_only` | It reads the dtype and shape of its input, and not the elements |
+    | `any_engine` | Its kernel only passes arrays on, so it serves every engine as it is |
+    | `replica_attr` | The attr to which a parallel device adds each member's index |
+    | `joins_clients` | It is, or it calls, a collective whose other members are run by other clients |
+    | `label` | Gives its kind and name on a timeline, from its attrs |
+    | `on_skip` | Is called on a worker in place of the kernel, when an input has failed or the op was cancelled |
+    | `split` | It spans tasks. Inputs stay where they are, and output i is made on the device of input i. |
+
+    `split(task of each input, input specs, attrs)` gives the shares that run in the op's stead.
     """
 
-    # It is, or it calls, a collective whose other members are run by other clients.
-    joins_clients = False
     # For the call of a traced function, as a tape sees it: the function's inputs, its ops and its outputs.
     body: tuple[Sequence[Any], Sequence[Any], Sequence[Any]] | None = None
 
@@ -115,12 +134,22 @@ class Op:
         shape: Callable[..., Any] | None,
         *,
         static: Iterable[str] = (),
+        samples: Callable[[], Sequence[Sample]] = tuple,
         stateful: bool = False,
         writes: bool = False,
         differentiable: bool = True,
-        samples: Callable[[], Sequence[Sample]] = tuple,
-        split: Split | None = None,
+        fresh: bool = False,
+        view: bool = False,
+        copies: bool = False,
+        keeps_elements: bool = False,
+        neutral: Sequence[int | None] = (),
+        shape_only: bool = False,
+        any_engine: bool = False,
+        replica_attr: str = "",
+        joins_clients: bool = False,
+        label: Callable[[Mapping[str, Any]], tuple[str, str]] | None = None,
         on_skip: Callable[[EagerlyError, Runtime, Mapping[str, Any]], None] | None = None,
+        split: Split | None = None,
     ) -> None:
         self.name = name
         self.signature = signature
@@ -129,15 +158,15 @@ class Op:
         self.static = frozenset(static)
         self.stateful = stateful or writes
         self.writes = writes
-        # Gradients stop silently at an op that is not differentiable. One that is, but has no rule, raises.
-        self.differentiable = differentiable
+        self.differentiable, self.samples, self.split, self.on_skip = differentiable, samples, split, on_skip
+        self.fresh, self.view, self.shape_only = fresh or isinstance(kernel, np.ufunc), view, shape_only
+        self.copies, self.keeps_elements, self.neutral = copies, keeps_elements, neutral
+        self.any_engine, self.replica_attr, self.joins_clients = any_engine, replica_attr, joins_clients
+        self._label = label
         self.gradient_rule: Gradient | None = None
         self.shortcut_rule: Shortcut | None = None
+        self.view_rule: Shortcut | None = None
         self._binder: Binder | None = None
-        self.samples = samples
-        self.split = split
-        # Called on a worker in place of the kernel, when an input has failed or the op was cancelled.
-        self.on_skip = on_skip
         self._calls: dict[tuple[tuple[Spec, ...], Attrs], Call] = {}
 
     def __repr__(self) -> str:
@@ -158,9 +187,14 @@ class Op:
         self._binder = rule
         return rule
 
-    def is_observable(self, attrs: Mapping[str, Any]) -> bool:
-        """Whether it has, or makes a resource for, effects that can be seen from outside its context."""
-        return bool(attrs.get("shared_name"))
+    def as_view(self, rule: Shortcut) -> Shortcut:
+        """`rule` is a shortcut that never copies. A plan uses it where the input stays alive and unchanged anyway."""
+        self.view_rule = rule
+        return rule
+
+    def label(self, attrs: Mapping[str, Any], source: str) -> Label:
+        kind, name = ("op", self.name) if self._label is None else self._label(attrs)
+        return Label(kind, name, source.partition("\n")[0])
 
     def definition(self) -> OpDef:
         return self.signature.to_proto(self.name, self.stateful)
@@ -218,16 +252,20 @@ class Op:
             raise InvalidArgumentError(f"the result would have more than {MAX_RANK} axes")
         return outputs
 
-    def specs_of(self, values: Sequence[Any], attrs: Mapping[str, Any]) -> tuple[Spec, ...]:
+    def specs_of(
+        self, values: Sequence[Any], attrs: Mapping[str, Any], engine: Engine | None = None
+    ) -> tuple[Spec, ...]:
         """The specs of actual inputs, with the values of the static ones."""
         lengths = self.signature.input_lengths(len(values), attrs)
         static = [
             arg.name in self.static for arg, n in zip(self.signature.inputs, lengths, strict=True) for _ in range(n)
         ]
+        if engine is not None and self.static:
+            values = [engine.to_host(value) if shown else value for value, shown in zip(values, static, strict=True)]
         return tuple(map(spec_of, values, static))
 
     def bind(self, attrs: Mapping[str, Any], runtime: Runtime) -> Kernel:
-        """The kernel as a function of flat inputs alone (and `out`, if it takes that)."""
+        """The NumPy kernel as a function of flat inputs alone (and `out`, if it takes that)."""
         if self._binder is not None and (bound := self._binder(attrs, runtime)) is not None:
             return bound
         keywords = _select(attrs, self.kernel_keywords)

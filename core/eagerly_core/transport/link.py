@@ -15,10 +15,11 @@ from typing import Any, TypeVar
 
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import EagerlyError, FailedPreconditionError, InvalidArgumentError, to_status
+from eagerly_core.specs import LARGE
 from eagerly_core.transport import pump
 from eagerly_core.transport.framing import Attached, FrameReader
 from eagerly_core.transport.lanes import MOST_LOANS, Lane, SocketLane, StreamLane
-from eagerly_core.transport.protocol import LARGE, WORD_WORK
+from eagerly_core.transport.protocol import WORD_WORK
 from eagerly_core.transport.shared_memory import Borrower, Pool, Segment
 from eagerly_core.transport.values import copy_status, encode
 from eagerly_protos.v1.worker_pb2 import Attachment, Frame, Status, Template

@@ -7,7 +7,6 @@ WORKER_SERVICE = worker_pb2.DESCRIPTOR.services_by_name["Worker"]
 
 LARGEST_FRAME = 16 << 20
 LARGEST_INLINE = 8 << 10  # Larger tensors travel as attachments.
-LARGE = 256 << 10  # From this size a tensor goes through shared memory, and its op is not `small`.
 OUTPUT_STRIDE = 1 << 44  # Between the handles of one op's outputs.
 
 WINDOW = 64 << 20  # Of work that a client may have sent and the worker not finished.

@@ -41,6 +41,7 @@ _STOP_SECONDS = 3.0  # For all that follows the drain.
     metavar="SECONDS",
     help="Time for queued work on SIGTERM.",
 )
+@options.option("--engine", default="numpy", metavar="NAME", help="Whose kernels run the ops.")
 @options.address_option("--http", help="Serve Prometheus metrics here, at /metrics.")
 @options.option("--tensorflow", is_flag=True, help="Also serve TensorFlow's clients, which carry no token.")
 @options.insecure_option
@@ -59,6 +60,7 @@ def worker(
     memory_limit: int | None,
     threads: int | None,
     drain_timeout: float,
+    engine: str,
     http: str | None,
     tensorflow: bool,
     insecure: bool,
@@ -90,6 +92,7 @@ def worker(
         allowed_paths=None if "*" in allowed_paths else allowed_paths,
         memory_limit=memory_limit,
         threads=threads,
+        engine=engine,
         insecure=insecure,
         tensorflow=tensorflow,
     )

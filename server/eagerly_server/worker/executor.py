@@ -23,7 +23,8 @@ from eagerly_core.errors import (
     to_status,
 )
 from eagerly_core.parked import Parked
-from eagerly_core.timeline import label_of
+from eagerly_core.specs import spec_of
+from eagerly_core.timeline import Label
 from eagerly_core.transport.protocol import OUTPUT_STRIDE
 from eagerly_protos.v1.worker_pb2 import FETCH, FORGIVE, STATS, SYNC, Status, Template
 from eagerly_server.worker.peers import PeerRuntime
@@ -92,7 +93,7 @@ class Executor:
             if isinstance(tensor, Status):
                 self.errors[handle] = self._blame(from_status(tensor), handle, None)
                 continue
-            self.values[handle] = tensor
+            self.values[handle] = self._runtime.engine.from_host(tensor)
             if constant:
                 self._constants.add(handle)
         if len(self._constants) > 2 * len(self.values) + 1024:
@@ -161,7 +162,7 @@ class Executor:
             if runtime.timeline is None:
                 result = step.call(inputs, runtime)
             else:
-                label = label_of(step.name, step.attrs, step.source)
+                label = Label("op", step.name) if step.op is None else step.op.label(step.attrs, step.source)
                 result = runtime.timeline.op(label, runtime.task, op_id, inputs, step.call, inputs, runtime)
             if type(result) is Parked:
                 self._park(step, op_id, result.finish)
@@ -275,6 +276,7 @@ class Executor:
             self._forgive(operand)
         elif word == SYNC:
             self.settle_all()
+            self._runtime.engine.synchronize()
             self._client.answer(operand, None)
         elif word == STATS:
             self.settle_all()
@@ -284,7 +286,7 @@ class Executor:
         return at + 2
 
     def _fetch(self, handle: int, request: int) -> None:
-        answer = self._client.answer
+        answer = self._answer
         if handle in self.values:
             return answer(request, self.values[handle])
         if (future := self.parked.get(handle)) is not None:
@@ -295,6 +297,10 @@ class Executor:
         except EagerlyError as error:
             return answer(request, to_status(error))
 
+    def _answer(self, request: int, result: Any) -> None:
+        is_array = getattr(result, "dtype", dtypes.resource) is not dtypes.resource
+        self._client.answer(request, self._runtime.engine.to_host(result) if is_array else result)
+
     def stats(self) -> dict[str, int]:
         tensors = variables = constants = nbytes = 0
         for handle, value in itertools.chain(self.values.items(), self._tainted.items()):
@@ -302,7 +308,7 @@ class Executor:
                 constants += 1
             elif getattr(value, "dtype", None) is not dtypes.resource:
                 tensors += 1
-                nbytes += np.asarray(value).nbytes
+                nbytes += spec_of(dtypes.boxed(value)).nbytes or 0
             elif value.held is not None:
                 variables += 1
                 nbytes += value.held.nbytes or 0

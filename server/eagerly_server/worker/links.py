@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from eagerly_core.errors import AbortedError, ResourceExhaustedError, from_status, to_status
+from eagerly_core.specs import LARGE
 from eagerly_core.transport.dialed_link import DialedLink
 from eagerly_core.transport.framing import Attached
 from eagerly_core.transport.link import Link
-from eagerly_core.transport.protocol import LARGE
 from eagerly_core.transport.security import Security
 from eagerly_core.transport.shared_memory import Pool
 from eagerly_core.transport.values import decode

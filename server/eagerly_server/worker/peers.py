@@ -12,9 +12,10 @@ from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import CancelledError, DeadlineExceededError, EagerlyError, from_status, to_status
 from eagerly_core.names import LOCAL_TASK
 from eagerly_core.runtime import Runtime, Watch
+from eagerly_core.specs import LARGE
 from eagerly_core.transport.link import Link
 from eagerly_core.transport.mailbox import Mailbox
-from eagerly_core.transport.protocol import ABORT_KEY, LARGE
+from eagerly_core.transport.protocol import ABORT_KEY
 from eagerly_core.transport.security import Security
 from eagerly_core.transport.shared_memory import Pool
 from eagerly_protos.v1.worker_pb2 import ContextOptions, Endpoint, Status, Undelivered

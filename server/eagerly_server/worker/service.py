@@ -11,6 +11,7 @@ from typing import Any
 
 import grpc
 
+from eagerly_core.engines import engine_named
 from eagerly_core.errors import (
     AbortedError,
     InvalidArgumentError,
@@ -57,6 +58,7 @@ class Worker:
         allowed_paths: Iterable[str] | None = (),
         memory_limit: int | None = None,
         threads: int | None = None,
+        engine: str = "numpy",
         insecure: bool = False,
         tensorflow: bool = False,
     ) -> None:
@@ -66,6 +68,7 @@ class Worker:
         self.incarnation = random_id()
         paths = None if allowed_paths is None else tuple(allowed_paths)
         self.host = WorkerHost(allow_code, paths, memory_limit, threads)
+        self.host.engine = engine_named(engine)
         self._tensorflow = None
         if tensorflow:
             from eagerly_server.tensorflow.service import TensorFlowService

@@ -11,7 +11,7 @@ from eagerly_core.ops import registry
 from eagerly_core.ops.registry import Kernel, Op
 from eagerly_core.ops.signature import LONGEST_LIST
 from eagerly_core.runtime import Runtime
-from eagerly_core.transport.protocol import LARGE
+from eagerly_core.specs import LARGE
 from eagerly_protos.v1.worker_pb2 import Endpoint, Status, Template
 
 
@@ -48,7 +48,7 @@ class Step:
         counts = [sum(len(arg.dtypes_under(attrs)) for arg in args) for args in (signature.inputs, signature.outputs)]
         if counts != [self.inputs, self.outputs]:
             raise InvalidArgumentError(f"{op.name} takes {counts[0]} inputs and gives {counts[1]} outputs")
-        kernel = op.bind(attrs, runtime)
+        kernel = runtime.engine.bind(op, attrs, runtime)
         self.op, self.attrs = op, attrs
         if self.small and signature.has_one_output and not self.peers and "runtime" not in op.kernel_keywords:
             self.plain = self.inputs
@@ -59,7 +59,7 @@ class Step:
         op = self.op
         if self.small or op is None or ("runtime" in op.kernel_keywords and "out" not in op.kernel_keywords):
             return self.kernel(*inputs)
-        specs = op.specs_of(inputs, self.attrs)
+        specs = op.specs_of(inputs, self.attrs, runtime.engine)
         try:
             outputs = op.infer(specs, self.attrs)
         except EagerlyError as error:

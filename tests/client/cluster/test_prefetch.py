@@ -1,7 +1,5 @@
 """Tiny results that a program keeps reading are asked for early. Only the waiting may change."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import pytest
 
@@ -28,26 +26,6 @@ def test_results_of_several_workers_are_right_in_every_round(any_ctx):
 
 def as_tensor(path, device):
     return eg.asarray(np.frombuffer(bytes(path), np.uint8), device=device)
-
-
-def test_a_result_is_read_while_the_step_that_was_queued_after_it_still_runs(ctx, gate):
-    wait_for_file = ctx.upload_module(PLUGINS).wait_for_file
-    count = eg.Variable(0.0, dtype=eg.float32, device=T0)
-
-    @eg.function
-    def step(path):
-        count.assign_add(wait_for_file(path))
-        return count + 0
-
-    with ThreadPoolExecutor(1) as thread:
-        latest = step(as_tensor(gate.path.parent, T0))
-        try:
-            for expected in range(1, 6):
-                ready, latest = latest, step(as_tensor(gate.path if expected == 5 else gate.path.parent, T0))
-                assert thread.submit(ready.item).result(20) == expected
-        finally:
-            gate.open()
-    assert latest.item() == 6
 
 
 def read_second(ctx, make):

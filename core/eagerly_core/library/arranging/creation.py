@@ -46,6 +46,7 @@ def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
     shape=same_shape,
     differentiable=False,
     samples=lambda: [Sample(floats(1, 2), expect=[[0, 0]])],
+    shape_only=True,
 )
 def zeros_like(x: Array) -> Array:
     return np.full(x.shape, b"", object) if x.dtype.kind == "O" else np.zeros(x.shape, x.dtype)
@@ -58,6 +59,7 @@ def zeros_like(x: Array) -> Array:
     shape=same_shape,
     differentiable=False,
     samples=lambda: [Sample(floats(1, 2), expect=[[1, 1]])],
+    shape_only=True,
 )
 def ones_like(x: Array) -> Array:
     return np.ones(x.shape, x.dtype)

@@ -30,6 +30,7 @@ def _tile_shape(x: Spec, multiples: Spec) -> Shape:
     shape=_tile_shape,
     static=["multiples"],
     samples=lambda: [Sample(floats(2, 3), (2, 3), expect=lambda x, _: np.block([[x, x, x], [x, x, x]]))],
+    keeps_elements=True,
 )
 def tile(x: Array, multiples: Array) -> Array:
     merge_shapes(multiples.shape, (x.ndim,))

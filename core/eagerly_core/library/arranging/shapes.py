@@ -33,6 +33,7 @@ from eagerly_core.specs import Shape, Spec, format_shape, merge_shapes
     shape=lambda x: (x.rank,),
     differentiable=False,
     samples=lambda: [Sample(floats(2, 3), expect=[2, 3])],
+    shape_only=True,
 )
 def shape_(x: Array, *, out_type: DType) -> Array:
     return np.array(x.shape, out_type)
@@ -45,6 +46,7 @@ def shape_(x: Array, *, out_type: DType) -> Array:
     shape=scalar_shape,
     differentiable=False,
     samples=lambda: [Sample(floats(2, 3), expect=6)],
+    shape_only=True,
 )
 def size_(x: Array, *, out_type: DType) -> Array:
     return np.array(x.size, out_type)
@@ -56,6 +58,7 @@ def size_(x: Array, *, out_type: DType) -> Array:
     shape=scalar_shape,
     differentiable=False,
     samples=lambda: [Sample(floats(2, 3), expect=2)],
+    shape_only=True,
 )
 def rank_(x: Array) -> Array:
     return np.array(x.ndim, dtypes.int32)
@@ -106,6 +109,8 @@ def _reshaped(x: Spec, shape: Spec) -> Shape:
         Sample(floats(2, 3), (-1, 2), expect=floats(3, 2)),
         Sample(floats(1), (), expect=floats()),
     ],
+    view=True,
+    keeps_elements=True,
 )
 def reshape(x: Array, shape: Array) -> Array:
     return x.reshape(shape.tolist())
@@ -129,6 +134,7 @@ def _expanded(x: Spec, dim: Spec) -> Shape:
     shape=_expanded,
     static=["dim"],
     samples=lambda: [Sample(floats(2), -1, expect=floats(2, 1)), Sample(floats(2), (0, 2), expect=floats(1, 2, 1))],
+    view=True,
 )
 def expand_dims(x: Array, dim: Array) -> Array:
     """`dim` may name several axes of the result."""
@@ -155,6 +161,8 @@ def _squeezed(x: Spec, *, squeeze_dims: tuple[int, ...]) -> Shape:
         Sample(floats(1, 2, 1), expect=floats(2)),
         Sample(floats(1, 2, 1), squeeze_dims=(-1,), expect=floats(1, 2)),
     ],
+    view=True,
+    keeps_elements=True,
 )
 def squeeze(x: Array, *, squeeze_dims: tuple[int, ...]) -> Array:
     return x.squeeze(squeeze_dims or None)
@@ -189,6 +197,7 @@ def _transposed(x: Spec, perm: Spec) -> Shape:
     shape=_transposed,
     static=["perm"],
     samples=lambda: [Sample(floats(2, 3, 4), (2, 0, 1), expect=lambda x, perm: np.einsum("ijk->kij", x))],
+    view=True,
 )
 def transpose(x: Array, perm: Array) -> Array:
     return x.transpose(perm.tolist())
@@ -233,6 +242,7 @@ def _broadcast_shape(x: Spec, shape: Spec) -> Shape:
     shape=_broadcast_shape,
     static=["shape"],
     samples=lambda: [Sample(floats(3, 1), (2, 3, 2), expect=lambda x, shape: x + np.zeros((2, 3, 2)))],
+    keeps_elements=True,
 )
 def broadcast_to(x: Array, shape: Array) -> Array:
     sizes = shape.tolist()

@@ -150,24 +150,26 @@ def strided_slice(x: Array, begin: Array, end: Array, strides: Array, **attrs: A
     return detached(x[_key(begin, end, strides, attrs)], x)
 
 
-def slice_view(inputs: Sequence[Spec], attrs: Mapping[str, Any]) -> Kernel:
+def _slice_view(inputs: Sequence[Spec], attrs: Mapping[str, Any]) -> Kernel:
     """A StridedSlice with constant bounds that never copies."""
     bounds: Any = [spec.value for spec in inputs[1:]]
     return operator.itemgetter(_decode_key(*bounds, *map(attrs.get, MASKS)))
 
 
-def keeps_rows(inputs: Sequence[Spec], attrs: Mapping[str, Any]) -> bool:
-    """Whether BLAS can take the view as it is. NumPy multiplies other views in ways that round differently."""
+@strided_slice.as_view
+def _(inputs: Sequence[Spec], output: Spec, attrs: Mapping[str, Any]) -> Kernel | None:
+    """Only a view whose rows are contiguous: NumPy multiplies others in ways that round differently from a copy."""
     shape, steps = inputs[0].shape, inputs[3].value
     assert shape is not None and isinstance(steps, tuple)
     sizes = tuple(size or 0 for size in shape)
     probe = np.broadcast_to(np.empty(sizes[-1:], bool), sizes)  # Only its last axis has a stride.
-    return all(step > 0 for step in steps) and slice_view(inputs, attrs)(probe).strides[-1:] == (1,)
+    view = _slice_view(inputs, attrs)
+    return view if all(step > 0 for step in steps) and view(probe).strides[-1:] == (1,) else None
 
 
 @strided_slice.shortcut
 def _(inputs: Sequence[Spec], output: Spec, attrs: Mapping[str, Any]) -> Kernel:
-    view = slice_view(inputs, attrs)
+    view = _slice_view(inputs, attrs)
     return (lambda x: view(x).copy()) if _is_small_part(output, inputs[0]) else view
 
 

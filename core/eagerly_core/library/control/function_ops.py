@@ -1,5 +1,6 @@
 """The ops that only have a meaning inside a function: calls, conds, loops, and the histories for their gradients."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -23,32 +24,31 @@ def _plans(*functions: Any) -> tuple[Any, ...]:
     return functions
 
 
-def _is_true(value: Any) -> bool:
+def _is_true(value: Any, to_host: Callable[[Any], Array]) -> bool:
     """TensorFlow's rule: a scalar by its value, anything else by whether it has elements."""
-    return bool(value.size if value.ndim else value)
+    return 0 not in value.shape if value.shape else bool(to_host(value))
 
 
 def _call(args: list[Any], *, f: Any) -> Any:
     return _plans(f)[0](*args)
 
 
-def _if(cond: Any, inputs: list[Any], *, then_branch: Any, else_branch: Any) -> Any:
-    return _plans(else_branch, then_branch)[_is_true(cond)](*inputs)
+def _if(cond: Any, inputs: list[Any], *, then_branch: Any, else_branch: Any, runtime: Runtime) -> Any:
+    return _plans(else_branch, then_branch)[_is_true(cond, runtime.engine.to_host)](*inputs)
 
 
 def _while(variables: Any, *, cond: Any, body: Any, runtime: Runtime) -> Any:
     _plans(cond, body)
-    check_cancelled = runtime.check_cancelled
-    while _is_true(cond(*variables)[0]):
+    check_cancelled, to_host = runtime.check_cancelled, runtime.engine.to_host
+    while _is_true(cond(*variables)[0], to_host):
         check_cancelled()
         variables = body(*variables)
     return variables
 
 
 def _forms(pure: str, stateful: str, arguments: str, attrs: str, kernel: Callable[..., Any]) -> tuple[Op, Op]:
-    return op(pure, arguments, attrs, shape=None)(kernel), op(stateful, arguments, attrs, shape=None, stateful=True)(
-        kernel
-    )
+    define = functools.partial(op, arguments=arguments, attrs=attrs, shape=None, any_engine=True)
+    return define(pure)(kernel), define(stateful, stateful=True)(kernel)
 
 
 # Each way to run functions has an op for those without effects, and one for those with.
@@ -113,7 +113,14 @@ def empty_history() -> _History:
     return _History(None)
 
 
-@op("_Push", "history: resource, value: T -> longer: resource", "T: type", shape=lambda *_: (), differentiable=False)
+@op(
+    "_Push",
+    "history: resource, value: T -> longer: resource",
+    "T: type",
+    shape=lambda *_: (),
+    differentiable=False,
+    any_engine=True,
+)
 def push(history: _History, value: Any) -> _History:
     return _History((history.pairs, value))
 
@@ -128,6 +135,7 @@ def _pop_shapes(history: Any, *, shape: Shape) -> list[Shape]:
     "T: type; shape: shape",
     shape=_pop_shapes,
     differentiable=False,
+    any_engine=True,
 )
 def pop(history: _History) -> tuple[_History, Any]:
     rest, value = history.pairs

@@ -20,6 +20,8 @@ _M = np.array([[1.0, 2.0], [3.0, 4.0]])
     "T: type",
     shape=lambda x: x._replace(value=None),
     samples=lambda: [Sample(_M, expect=_M)],
+    copies=True,
+    any_engine=True,
 )
 def identity(x: Any) -> Any:
     return x
@@ -52,6 +54,8 @@ def _(f: OpBuilder, node: Node, *dys: Any) -> list[Any]:
     shape=lambda x: x._replace(value=None),
     differentiable=False,
     samples=lambda: [Sample(_M, expect=_M)],
+    copies=True,
+    any_engine=True,
 )
 def stop_gradient(x: Any) -> Any:
     return x
@@ -63,6 +67,8 @@ def stop_gradient(x: Any) -> Any:
     "message: string = ''",
     shape=lambda x: x._replace(value=None),
     samples=lambda: [Sample(_M, expect=_M)],
+    copies=True,
+    any_engine=True,
 )
 def prevent_gradient(x: Any) -> Any:
     return x
@@ -111,7 +117,15 @@ def no_op() -> tuple[()]:
     return ()
 
 
-@op("_SendTo", "tensor: T ->", "to_task: string; key: string", shape=None, stateful=True, differentiable=False)
+@op(
+    "_SendTo",
+    "tensor: T ->",
+    "to_task: string; key: string",
+    shape=None,
+    stateful=True,
+    differentiable=False,
+    label=lambda _: ("copy", "copy out"),
+)
 def send_to(tensor: Any, *, to_task: str, key: str, runtime: Runtime) -> tuple[()]:
     """The first half of a copy. It never waits."""
     runtime.send(to_task, key, tensor)
@@ -127,6 +141,7 @@ def _recv_shape(*, shape: Shape) -> Shape:
     "-> tensor: T",
     "from_task: string; key: string; shape: shape = None",
     shape=_recv_shape,
+    label=lambda _: ("copy", "copy in"),
     stateful=True,
     differentiable=False,
 )

@@ -34,6 +34,7 @@ def _binary(
     default: str = "",
     attrs: str = "",
     exact: bool = False,
+    **facts: Any,
 ) -> Op:
     """`exact` says that the slopes only pass `dz` on, and so gain nothing from a wider dtype."""
 
@@ -51,7 +52,9 @@ def _binary(
 
     counts = functools.partial(ints, low=0)
     attrs = "" if allowed == "bool" else f"T: {{{allowed}}} = {default}; {attrs}"
-    new = op(name, arguments, attrs, shape=broadcast_shape, differentiable=bool(slopes), samples=samples)(kernel)
+    new = op(name, arguments, attrs, shape=broadcast_shape, differentiable=bool(slopes), samples=samples, **facts)(
+        kernel
+    )
     if slopes:
         wide_gradient(new, {} if exact else WIDER)(gradient)
     return new
@@ -125,11 +128,20 @@ def _chosen_when(comparison: str) -> tuple[Slope, Slope]:
 
 _QUOTIENT: tuple[Slope, Slope] = (lambda f, dz, x, y, z: dz / y, lambda f, dz, x, y, z: f.Neg(dz * z / y))
 
+# Zero is not neutral for these, since adding it turns minus zero into zero.
 _binary("Add", np.add, "numeric", operator.add, _unchanged, _unchanged, exact=True)
 add = _binary("AddV2", np.add, "numeric", operator.add, _unchanged, _unchanged, exact=True)
 _binary("Sub", np.subtract, "numeric", operator.sub, _unchanged, lambda f, dz, x, y, z: f.Neg(dz), exact=True)
-_binary("Mul", np.multiply, "numeric", operator.mul, lambda f, dz, x, y, z: dz * y, lambda f, dz, x, y, z: dz * x)
-_binary("RealDiv", np.divide, "inexact", operator.truediv, *_QUOTIENT)
+_binary(
+    "Mul",
+    np.multiply,
+    "numeric",
+    operator.mul,
+    lambda f, dz, x, y, z: dz * y,
+    lambda f, dz, x, y, z: dz * x,
+    neutral=(1, 1),
+)
+_binary("RealDiv", np.divide, "inexact", operator.truediv, *_QUOTIENT, neutral=(None, 1))
 _binary("Div", _refusing_zero(_towards_zero), "numeric", operator.truediv, *_QUOTIENT)
 _binary("FloorDiv", _refusing_zero(np.floor_divide), "real", operator.floordiv)
 _binary(
@@ -156,7 +168,7 @@ _binary(
     lambda f, dz, x, y, z: f.MulNoNan(dz, y),
     lambda f, dz, x, y, z: f.MulNoNan(x, dz),
 )
-_binary("Pow", np.power, "numeric", operator.pow, _power_by_base, _power_by_exponent)
+_binary("Pow", np.power, "numeric", operator.pow, _power_by_base, _power_by_exponent, neutral=(None, 1))
 _binary("Maximum", np.maximum, "real", max, *_chosen_when("GreaterEqual"), exact=True)
 _binary("Minimum", np.minimum, "real", min, *_chosen_when("LessEqual"), exact=True)
 _binary(

@@ -150,6 +150,7 @@ def _magnitude(f: OpBuilder, z: Any) -> Any:
         Sample(complexes(2), DstT=dtypes.float64, expect=each(lambda z: z.real)),
         Sample(ints(4), DstT=dtypes.bool_, expect=each(bool)),
     ],
+    copies=True,
 )
 def cast(x: Array, *, DstT: DType, out: Array | None = None) -> Array:
     if x.dtype.kind == "c" and DstT.kind not in "cb":

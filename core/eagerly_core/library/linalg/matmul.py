@@ -91,6 +91,7 @@ def _matmul_shape(a: Spec, b: Spec, *, transpose_a: bool, transpose_b: bool) -> 
         for flip_a in (False, True)
         for flip_b in (False, True)
     ],
+    fresh=True,
 )
 def matmul(a: Array, b: Array, *, transpose_a: bool, transpose_b: bool, out: Array | None = None) -> Array:
     if a.ndim != 2 or b.ndim != 2:
@@ -149,6 +150,7 @@ def _adjoint(x: Array) -> Array:
         Sample(floats(2, 3, 2), floats(3, 4), adj_x=True, expect=lambda x, y: np.einsum("...ji,jk", x, y)),
         Sample(complexes(2, 2, 3), complexes(4, 3), adj_y=True, expect=lambda x, y: np.einsum("...ij,kj", x, y.conj())),
     ],
+    fresh=True,
 )
 def batch_matmul(x: Array, y: Array, *, adj_x: bool, adj_y: bool, out: Array | None = None) -> Array:
     if x.ndim < 2 or y.ndim < 2:

@@ -210,6 +210,7 @@ def key_and_counter(seed: Array) -> list[Array]:
     stateful=True,
     differentiable=False,
     samples=lambda: [Sample(np.array(3), replica=4, expect=_key_of_3_and_4())],
+    replica_attr="replica",
 )
 def replica_key(seed: Array, *, replica: int) -> list[Array]:
     """StatelessRandomGetKeyCounter of [seed, replica].

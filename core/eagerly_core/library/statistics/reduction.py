@@ -119,6 +119,7 @@ _reduction("All", _reducer(np.logical_and), "bool", all)
 _reduction("Any", _reducer(np.logical_or), "bool", any)
 
 
+sum_.keeps_elements = True
 sum_.shortcut(lambda inputs, _, attrs: functools.partial(_sum_along, inputs[1].value, attrs["keep_dims"]))
 mean.shortcut(lambda inputs, _, attrs: functools.partial(_mean_along, inputs[1].value, attrs["keep_dims"]))
 

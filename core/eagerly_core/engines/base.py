@@ -1,0 +1,69 @@
+"""What executors and plans may ask of an engine.
+
+Outside its engine, an array is known only by its `dtype`, which is NumPy's, and its `shape`, which is a tuple.
+"""
+
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from eagerly_core import dtypes
+from eagerly_core.dtypes import Array
+from eagerly_core.parked import Parked
+from eagerly_core.specs import Spec
+
+Kernel = Callable[..., Any]
+
+
+class Engine(abc.ABC):
+    """A subclass needs only the two copies. Until it brings kernels of its own, each op runs on the host, in NumPy.
+
+    `op` is always an `Op`, and `runtime` a `Runtime`.
+    """
+
+    @abc.abstractmethod
+    def from_host(self, array: Array) -> Any:
+        """An array of this engine with the content of a NumPy one, which nobody will change."""
+
+    @abc.abstractmethod
+    def to_host(self, array: Any) -> Array:
+        """The content of one of this engine's arrays, once it has been computed."""
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Waits for every kernel that has been started."""
+
+    def bind(self, op: Any, attrs: Mapping[str, Any], runtime: Any) -> Kernel:
+        """The op's kernel, as a function of its flat inputs."""
+        kernel: Kernel = op.bind(attrs, runtime)
+        if op.any_engine:
+            return kernel
+
+        def own(result: Any) -> Any:
+            if type(result) is Parked:
+                return Parked(lambda: own(result.finish()))
+            if op.signature.has_one_output:
+                return _converted(self.from_host, result)
+            return [_converted(self.from_host, each) for each in result]
+
+        return lambda *inputs: own(kernel(*[_converted(self.to_host, each) for each in inputs]))
+
+    def allocate(self, op: Any, output: Spec, runtime: Any) -> Any:
+        """An uninitialised array that is cheap to send, if the op's kernel takes one as `out=`. Else None."""
+        return None
+
+    def overwrites(self, op: Any) -> bool:
+        """Whether the op's kernel takes, after its inputs, an array to write to, which may be one of those inputs."""
+        return False
+
+    def specialize(self, op: Any, inputs: Sequence[Spec], output: Spec, attrs: Any, may_view: bool) -> Kernel | None:
+        """A faster kernel for a node whose sizes are all known, or None. It takes the inputs that are not static.
+
+        With `may_view`, its result may be a view of its first input, where it would otherwise be a copy.
+        """
+        return None
+
+
+def _converted(convert: Callable[[Any], Any], value: Any) -> Any:
+    """A resource, such as a variable's handle, is the same object everywhere."""
+    value = dtypes.boxed(value)
+    return value if value.dtype is dtypes.resource else convert(value)
