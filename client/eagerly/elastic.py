@@ -85,8 +85,8 @@ class Trainer:
         self._handles: dict[Backend, list[Tensor]] = {}
         self._next_check = -math.inf
         # The state as of the last whole step, by the task that holds it, while a step runs or has to be undone.
-        first = list(map(_common_value, self._variables))
-        self._saved: dict[Backend | None, list[Tensor]] = {None: first}
+        advice = "so it has no one value to give each worker; make them equal, or leave it out of the trainer's state"
+        self._saved: dict[Backend | None, list[Tensor]] = {None: [_common_value(v, advice) for v in self._variables]}
         for optimizer in self._optimizers:
             optimizer._may_grow = False
         self._surviving(lambda: None)
@@ -116,8 +116,8 @@ class Trainer:
         """Calls `function` on `replicas`, with each array of `batch` sharded by rows, and waits for its work.
 
         If a worker is lost, the state goes back to what it was, and the call is made again on those that are
-        left. Any other error is raised with the state as it was. Tensors in the result come back as the first
-        member's arrays, so all-reduce what should cover the whole batch.
+        left. Any other error is raised with the state as it was. Tensors in the result come back as arrays.
+        One that differs between members, such as a loss that was not all-reduced, raises InvalidArgumentError.
 
         UnavailableError or AbortedError is raised once it has come four times on the same workers. Too few workers
         raise DeadlineExceededError, and the step may be called again. If every worker that held the state is gone it
@@ -295,24 +295,20 @@ def _commit_all(staging: Staging) -> None:
             done.backend.download(done)
 
 
-def _common_value(variable: Variable) -> Tensor:
-    value = variable.read()
-    copies = composite.parts([value._value]) if isinstance(custom_device_of(value), ParallelDevice) else []
-    if len({checksum_of(np.asarray(each.backend.download(each))) for each in copies}) > 1:
-        raise InvalidArgumentError(
-            f"the copies of {variable!r} differ, so it has no one value to give to each worker; "
-            "make them equal, or leave it out of the trainer's state"
-        )
-    return _first(value)
-
-
-def _first(tensor: Tensor) -> Tensor:
-    device = custom_device_of(tensor)
-    return _first(device.components(tensor)[0]) if isinstance(device, ParallelDevice) else tensor
+def _common_value(operand: Operand, complaint: str) -> Tensor:
+    """The value that every member holds. If they differ, no one of them stands for the whole."""
+    tensor = Tensor(operand._value)
+    copies, layout = composite.flatten(tensor._value)
+    if layout is None or not isinstance(custom_device_of(tensor), ParallelDevice):
+        return tensor
+    if not layout.is_uniform and len({checksum_of(np.asarray(each.backend.download(each))) for each in copies}) > 1:
+        raise InvalidArgumentError(f"the members' copies of {operand!r} differ, {complaint}")
+    return Tensor(copies[0])
 
 
 def _on_host(leaf: Any) -> Any:
-    return _first(Tensor(leaf._value)).numpy() if isinstance(leaf, Operand) else leaf
+    advice = "so it has no one value to return; all-reduce or all-gather it, or return trainer.replicas.unpack() of it"
+    return _common_value(leaf, advice).numpy() if isinstance(leaf, Operand) else leaf
 
 
 def _survives(tensor: Tensor) -> bool:

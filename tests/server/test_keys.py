@@ -383,3 +383,21 @@ def test_what_a_killed_client_left_lasts_as_long_as_its_job(host, survivor):
     client.connect()
     client.check()
     list(host.pool.map(lambda each: each.barrier("ready", size=2), [client, host.client()]))
+
+
+def test_a_counter_does_not_silently_start_again_when_the_service_restarts(host):
+    client = host.client()
+    assert client.increment("rank") == 1
+    host.service.stop()
+    host.server.stop()
+    add_to(again := Server(host.server.address, Security()))
+    again.start()
+    host.stack.callback(again.stop)
+
+    def outcome():
+        with contextlib.suppress(errors.UnavailableError):
+            return client.increment("rank")
+
+    with pytest.raises(errors.AbortedError, match="restarted"):
+        eventually(outcome)
+    assert client.increment("rank") == 1

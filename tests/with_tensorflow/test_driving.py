@@ -419,7 +419,7 @@ def test_a_slow_op_is_no_failure(addresses):
         assert eg.linalg.inv(x + eg.eye(3000, dtype=eg.float64))[0, 0].item() == pytest.approx(1 - 1 / 3001)
 
 
-def test_only_the_first_probe_shows_the_token(addresses):
+def test_a_server_is_never_shown_the_token(addresses):
     shown = []
 
     class Forwarder(grpc.GenericRpcHandler):
@@ -448,7 +448,7 @@ def test_only_the_first_probe_shows_the_token(addresses):
             ctx.update_server_def(ctx.server_def)
             ctx.recover()
         proxy.stop(0).wait()
-    assert [method for method, has_token in shown if has_token] == ["/eagerly.v1.Worker/GetStatus"]
+    assert [method for method, has_token in shown if has_token] == []
     assert "/tensorflow.eager.EagerService/CloseContext" in dict(shown)
 
 
@@ -483,3 +483,10 @@ def test_the_digits_example_trains_on_two_stock_workers(addresses, tmp_path):
         output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
     assert "Training on 2 workers" in output
     assert float(output.rpartition("accuracy: ")[2].partition("%")[0]) >= 85
+
+
+def test_max_pooling_keeps_nan(addresses):
+    x = np.array([np.nan, 1, 2, 3, 4, np.nan, 5, 6], np.float32).reshape(1, 1, 8, 1)
+    with eg.connect({"worker": addresses[:1]}), eg.device(T0):
+        pooled = eg.nn.max_pool2d(eg.asarray(x), (1, 2))
+        np.testing.assert_array_equal(pooled.numpy().ravel(), [np.nan, 3, np.nan, 6])

@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 import grpc
 
 from eagerly_core.errors import (
+    AbortedError,
     CancelledError,
     DeadlineExceededError,
     EagerlyError,
@@ -35,6 +36,7 @@ from eagerly_server.keys.store import MAX_KEY_BYTES, MAX_VALUE_BYTES, check_size
 
 DEFAULT_TIMEOUT = 300.0
 _REPLY_SECONDS = 10.0
+_ON_KEYS = ("Set", "Get", "List", "Delete", "Increment")
 
 State = Literal["disconnected", "connected", "error"]
 
@@ -71,6 +73,8 @@ class Coordination:
         self._heart: _Heart | None = None
         self._attendance: Any = None  # The open call by which the service knows that this client lives.
         self._attending = threading.RLock()
+        # The service's Generation, serialized: as it is now, and as it was when this client last used a key.
+        self._generation = self._generation_of_keys = b""
 
     def set(self, key: str, value: str | bytes, *, overwrite: bool = False) -> None:
         """Stores text or bytes. Raises AlreadyExistsError if the key has a value, unless `overwrite`."""
@@ -278,6 +282,8 @@ class Coordination:
             raise FailedPreconditionError("the context is closed, or belongs to the process that this one forked from")
         try:
             self._attend(reply)
+            if method in _ON_KEYS:
+                self._check_keys_were_kept()
             if not wait:
                 return self._stub.call(method, request, reply)
             return self._until_cancelled(self._stub.future(method, request, wait + reply))
@@ -297,13 +303,21 @@ class Coordination:
             timer = threading.Timer(timeout, call.cancel)
             try:
                 timer.start()
-                next(call)
+                self._generation = next(call)
                 self._attendance = call
             except grpc.RpcError as failure:
                 late = DeadlineExceededError("it did not answer")
                 raise late if call.cancelled() else rpc_error(failure, self._stub.address) from None
             finally:
                 timer.cancel()
+
+    def _check_keys_were_kept(self) -> None:
+        before, self._generation_of_keys = self._generation_of_keys, self._generation
+        if before not in (b"", self._generation):
+            raise AbortedError(
+                "the coordination service has restarted, or took this client for dead, so keys and counters are lost; "
+                "set them again. This call was not made"
+            )
 
     def _until_cancelled(self, call: Any) -> Any:
         try:

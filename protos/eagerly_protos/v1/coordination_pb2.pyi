@@ -37,6 +37,22 @@ class CoordinationDone(google.protobuf.message.Message):
 global___CoordinationDone = CoordinationDone
 
 @typing.final
+class Generation(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: builtins.int
+    number: builtins.int
+    """Random. It changes when the service restarts, or forgets dead clients."""
+    def __init__(
+        self,
+        *,
+        number: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["number", b"number"]) -> None: ...
+
+global___Generation = Generation
+
+@typing.final
 class Entry(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -14,6 +14,7 @@ from eagerly_core.errors import (
     DeadlineExceededError,
     EagerlyError,
     InvalidArgumentError,
+    UnauthenticatedError,
     UnavailableError,
     UnimplementedError,
 )
@@ -47,12 +48,14 @@ def call_all(
     insist: bool = False,
     grace: float = 0,
     idle: dict[str, Stub] | None = None,
+    demanding: set[str] | None = None,
 ) -> dict[str, Any]:
     """The response or the EagerlyError of each address. Every address is tried at least once.
 
     With `insist`, unreachable addresses are retried until the timeout, and any other error but UNIMPLEMENTED
     ends the round at once, leaving out those that have not answered. Each call may take `grace` seconds past the
-    timeout. `idle` keeps connections from one round to the next.
+    timeout. `idle` keeps connections from one round to the next. With `demanding`, the token goes only to the
+    addresses that have refused a call without it, which that set remembers.
     """
     deadline = time.monotonic() + timeout
     waiting = deque((address, 0.0) for address in requests)
@@ -71,7 +74,8 @@ def call_all(
                 if address in outcomes and now >= deadline:
                     continue
                 reused = idle.pop(address, None) if idle else None
-                stub = reused or Stub(service, address, security)
+                with_token = demanding is None or address in demanding
+                stub = reused or Stub(service, address, security if with_token else Security(tls=security.tls))
                 future = stub.future(method, requests[address], max(share, _SHORTEST_ATTEMPT) + grace)
                 flying[address] = stub, future, reused is not None
                 future.add_done_callback(lambda _, address=address: landed.put(address))
@@ -86,8 +90,14 @@ def call_all(
                 idle[address] = stub
             else:
                 stub.close()
-            if isinstance(outcome, UnavailableError) and was_reused:
-                # The old connection's end says nothing of who listens there now.
+            # The end of an old connection says nothing of who listens there now.
+            again = isinstance(outcome, UnavailableError) and was_reused
+            if demanding is not None and isinstance(outcome, UnauthenticatedError):
+                again = address not in demanding
+                demanding.add(address)
+            elif demanding is not None and isinstance(outcome, UnavailableError):
+                demanding.discard(address)
+            if again:
                 del outcomes[address]
                 waiting.appendleft((address, 0.0))
             elif isinstance(outcome, DeadlineExceededError) or (insist and isinstance(outcome, UnavailableError)):

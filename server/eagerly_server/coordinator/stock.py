@@ -13,12 +13,13 @@ from eagerly_server.coordinator.calls import call_all
 class Prober:
     """Our protocol is tried first, so a worker that speaks both is driven natively.
 
-    A server that is known to be stock is asked in its own protocol alone, so it sees the token once in its life.
+    The token goes only to a server that demands it, which a stock one never does.
     """
 
     def __init__(self, security: Security) -> None:
         self._security = security
         self._stock: dict[str, int] = {}  # The incarnation at each address.
+        self._demanding: set[str] = set()
 
     def probe(
         self, addresses: Iterable[str], timeout: float, cancelled: Callable[[], bool], **options: Any
@@ -34,6 +35,7 @@ class Prober:
                 del answers[address]
                 self._stock.pop(address, None)
         requests = {address: GetStatusRequest() for address in addresses if address not in answers}
+        options["demanding"] = self._demanding
         answers |= call_all(WORKER_SERVICE, "GetStatus", requests, self._security, timeout, cancelled, **options)
         others = [address for address in requests if isinstance(answers.get(address), UnimplementedError)]
         for address, answer in self._ask_stock(others, timeout, cancelled, insist).items():

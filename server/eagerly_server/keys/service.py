@@ -1,6 +1,7 @@
 """The gRPC shell: one lock, the clock, and waits that are short and few. It has no thread of its own."""
 
 import functools
+import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -39,6 +40,7 @@ class CoordinationService:
         self._waiters = 0
         self._ticked = 0.0
         self._stopped = False
+        self._generation = secrets.randbits(64)
         self._attending: dict[int, threading.Event] = {}  # By client. The event ends its call.
         self._dead: set[int] = set()  # Clients whose call ended before they had left.
         names = set(COORDINATION.methods_by_name) - {"Attend"}
@@ -86,7 +88,7 @@ class CoordinationService:
             self._tick()
         return found
 
-    def _attend(self, request: pb.Agent, call: _Call) -> Iterator[pb.CoordinationDone]:
+    def _attend(self, request: pb.Agent, call: _Call) -> Iterator[pb.Generation]:
         client, ended = request.incarnation, threading.Event()
 
         def end() -> None:
@@ -107,7 +109,7 @@ class CoordinationService:
                 ended.set()
         if not call.add_callback(end):
             end()
-        yield pb.CoordinationDone()
+        yield pb.Generation(number=self._generation)
         ended.wait()
 
     def _begin_afresh(self) -> None:
@@ -117,6 +119,7 @@ class CoordinationService:
             self._agents.forget(self._dead)
             self._barriers = Barriers(self._agents)
             self._dead.clear()
+            self._generation = secrets.randbits(64)
 
     def Leave(self, request: pb.Agent, call: _Call) -> None:
         self._dead.discard(request.incarnation)

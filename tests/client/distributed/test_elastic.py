@@ -241,9 +241,16 @@ def test_a_step_with_a_bad_write_outside_the_state_makes_none(ctx):
 def test_copies_that_differ_stay_so_through_a_failed_step_and_cannot_start_a_trainer(ctx):
     own = eg.Variable(0)
     trainer = eg.elastic.Trainer(ctx, own)
-    trainer.step(lambda: own.assign_add(trainer.replicas.device_ids))
+    assert trainer.step(lambda: trainer.replicas.unpack(own.assign_add(trainer.replicas.device_ids))) == [0, 1, 2]
     with pytest.raises(ZeroDivisionError):
         trainer.step(lambda: [own.assign_add(1), 1 / 0])
     assert [copy.item() for copy in trainer.replicas.unpack(own)] == [0, 1, 2]
     with pytest.raises(InvalidArgumentError, match=r"copies of .* differ"):
         eg.elastic.Trainer(ctx, own)
+
+
+def test_a_result_that_covers_only_one_members_rows_is_refused(ctx):
+    trainer = eg.elastic.Trainer(ctx, eg.Variable(0))
+    with pytest.raises(InvalidArgumentError, match=r"differ.*all-reduce"):
+        trainer.step(eg.sum, np.arange(6))
+    assert trainer.step(lambda rows: eg.collectives.all_reduce(eg.sum(rows)), np.arange(6)) == 15

@@ -283,6 +283,15 @@ def _(f: Lowering, *inputs: Term) -> None:
         raise f.refusal("evenly over so wide a range")
 
 
+@lowers("MaxPool", "MaxPool3D")
+def _(f: Lowering, x: Term) -> Any:
+    """TensorFlow's kernels pass over NaN, which would hide that a model has diverged."""
+    if x.dtype not in dtypes.FLOAT:
+        return None
+    has_nan = f.Greater(f.same(cast(f, f.NotEqual(x, x), x.dtype)), 0)
+    return f.SelectV2(has_nan, math.nan, f.same(x))
+
+
 @lowers("_MaxPool3DGradToFirst")
 def _(f: Lowering, *inputs: Term, ksize: Any, strides: Any, padding: str, data_format: str) -> Any:
     return f.MaxPool3DGrad(*inputs, ksize=ksize, strides=strides, padding=padding, data_format=data_format)

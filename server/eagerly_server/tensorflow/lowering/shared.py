@@ -9,7 +9,7 @@ DepthwiseConv2dNative DepthwiseConv2dNativeBackpropFilter DepthwiseConv2dNativeB
 Eig Einsum Elu EluGrad EnsureShape Equal Erf Erfc Exp Expm1 Fill FloorMod Greater GreaterEqual Identity IdentityN Imag
 InTopKV2 InvertPermutation L2Loss LeakyRelu LeakyReluGrad Less LessEqual ListDiff Log Log1p LogMatrixDeterminant
 LogSoftmax LogicalAnd LogicalNot LogicalOr MatrixBandPart MatrixDeterminant MatrixDiagPartV3 MatrixDiagV3 MatrixInverse
-MatrixSetDiagV3 Max MaxPool MaxPool3D MaxPool3DGrad MaxPool3DGradGrad MaxPoolGrad MaxPoolGradGrad Maximum Min Minimum
+MatrixSetDiagV3 Max MaxPool3DGrad MaxPool3DGradGrad MaxPoolGrad MaxPoolGradGrad Maximum Min Minimum
 MirrorPad MirrorPadGrad Mul MulNoNan Neg NextAfter NoOp NotEqual OneHot OnesLike Pack Pad PadV2 PlaceholderWithDefault
 Pow PreventGradient Qr RandomShuffle RandomStandardNormal RandomUniform RandomUniformInt Rank Real RealDiv Reciprocal
 Relu Relu6 Relu6Grad ReluGrad Reshape ResizeBilinear ResizeBilinearGrad ResizeNearestNeighbor ResizeNearestNeighborGrad
