@@ -490,3 +490,13 @@ def test_max_pooling_keeps_nan(addresses):
     with eg.connect({"worker": addresses[:1]}), eg.device(T0):
         pooled = eg.nn.max_pool2d(eg.asarray(x), (1, 2))
         np.testing.assert_array_equal(pooled.numpy().ravel(), [np.nan, 3, np.nan, 6])
+
+
+def test_a_trainers_failed_step_makes_no_write_outside_its_state(addresses):
+    with eg.connect({"worker": addresses[:1]}) as ctx:
+        outside = eg.Variable(0, device=T0)
+        trainer = eg.elastic.Trainer(ctx, eg.Variable(0))
+        with pytest.raises(ZeroDivisionError):
+            trainer.step(lambda: [outside.assign_add(1), 1 / 0])
+        trainer.step(lambda: [outside.assign_add(10), None][1])
+        assert outside.item() == 10
