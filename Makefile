@@ -14,7 +14,7 @@ test: $(VENV)/has-dev
 	$(BIN)/python tests/loopback_only.py $(BIN)/pytest
 
 test-tensorflow: $(VENV)/has-test-tensorflow
-	$(BIN)/python tests/loopback_only.py $(BIN)/pytest tests/with_tensorflow
+	$(BIN)/python tests/loopback_only.py $(BIN)/pytest tests/tensorflow/installed
 
 # Docker publishes its port on the host's network. Everything else is kept off it.
 test-deploy: $(VENV)/has-dev

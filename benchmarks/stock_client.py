@@ -21,7 +21,7 @@ import tensorflow as tf
 from eagerly_core.transport.rpc import Stub
 from eagerly_core.transport.security import Security
 from eagerly_protos.tensorflow.worker_pb2 import GetStatusRequest
-from eagerly_server.tensorflow.runtime import WORKER_SERVICE
+from eagerly_tensorflow.protocol import WORKER_SERVICE
 from harness import WORKLOADS, figure, free_address, print_table
 from peers.tensorflow_servers import TensorFlow
 

@@ -39,7 +39,7 @@ def test_links_lead_to_files_and_headings_and_the_readme_lists_every_page():
 
 def test_the_pages_that_source_files_name_exist():
     sources = [ROOT / "Makefile", *(ROOT / "protos").rglob("*.proto")]
-    for folder in ("client", "core", "server", "examples", "benchmarks"):
+    for folder in ("client", "compat", "core", "server", "examples", "benchmarks"):
         sources += (ROOT / folder).rglob("*.py")
     named = {page for source in sources for page in re.findall(r"\bdocs/[\w-]+\.md", source.read_text())}
     assert named

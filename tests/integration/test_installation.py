@@ -13,7 +13,7 @@ import pytest
 
 from support import ROOT, TASKS
 
-PACKAGES = ("eagerly", "eagerly_server", "eagerly_core", "eagerly_protos")
+PACKAGES = ("eagerly", "eagerly_server", "eagerly_core", "eagerly_protos", "eagerly_tensorflow")
 PIP = [sys.executable, "-m", "pip", "--isolated", "--quiet", "--disable-pip-version-check", "--no-cache-dir"]
 OFFLINE = ["--no-index", "--no-build-isolation", "--no-deps"]
 

@@ -15,7 +15,6 @@ from typing import Any, Literal, Self
 
 from eagerly._cluster.abandoned import close_abandoned
 from eagerly._cluster.coordination import Coordination
-from eagerly._cluster.remote import RemoteBackend
 from eagerly._cluster.router import Router
 from eagerly._cluster.source import ClusterSource
 from eagerly._cluster.task_table import TaskTable
@@ -257,7 +256,8 @@ class Context:
         if fresh or moved:
             self._close_coordination()
         for upload in self._uploads.values():
-            upload.send([self._table.backends[member.task].device for member in new if not member.is_stock])
+            backends = (self._table.backends[member.task] for member in new)
+            upload.send([each.device for each in backends if each.runs_every_op])
 
     # Work
 
@@ -278,19 +278,12 @@ class Context:
     def stats(self) -> dict[str, dict[str, int]]:
         """Counters of this context on each task, after all that was queued. docs/contexts.md lists them."""
         self._check_open()
-        backends = self._table.backends
-        links = [each.link for each in backends.values() if isinstance(each, RemoteBackend)]
-        answers = self._router.request_all(links, pb.STATS)
-        for answer in answers:
-            if isinstance(answer, pb.Status):
-                raise self._router.seen(answer)
-        found = {link.task: dict(sorted(answer.items())) for link, answer in zip(links, answers, strict=True)}
-        return {task: found.get(task) or each.stats() for task, each in backends.items()}
+        return {task: backend.stats() for task, backend in self._table.backends.items()}
 
     def upload_module(self, path: str | os.PathLike[str]) -> ModuleType:
         """Runs a Python file here and on every worker, later ones too. Workers need `--allow-code`."""
         with self._change():
-            ours = [each.device for each in self._table.backends.values() if isinstance(each, RemoteBackend)]
+            ours = [each.device for each in self._table.backends.values() if each.runs_every_op]
             upload = upload_module(os.fspath(path), ours)
             self._uploads[upload.path] = upload
             return upload.module

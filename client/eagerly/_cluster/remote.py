@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import queue
 import sys
 from collections.abc import Sequence
 from functools import partial
@@ -20,7 +21,7 @@ from eagerly._runtime.literals import Constant
 from eagerly._runtime.local import LocalBackend
 from eagerly._runtime.placement import localize
 from eagerly_core.dtypes import Array
-from eagerly_core.errors import InvalidArgumentError, UnimplementedError
+from eagerly_core.errors import InvalidArgumentError, UnimplementedError, from_status
 from eagerly_core.graph.frames import in_library
 from eagerly_core.library.control.identity import recv_from, send_to
 from eagerly_core.ops.attrs import Attrs
@@ -28,7 +29,7 @@ from eagerly_core.ops.registry import Op
 from eagerly_core.specs import LARGE, Spec, spec_of
 from eagerly_core.transport.lanes import StreamLane
 from eagerly_core.transport.protocol import LARGEST_INLINE, OUTPUT_STRIDE
-from eagerly_protos.v1.worker_pb2 import FETCH, Status
+from eagerly_protos.v1.worker_pb2 import FETCH, STATS, Status
 
 _BATCH_WORDS = 512
 _GRPC_BATCH_WORDS = 2048  # There a frame costs as much as a hundred ops.
@@ -271,6 +272,20 @@ class RemoteBackend(TaskBackend):
             link.expected()
         if isinstance(answer, Status):
             raise self.router.seen(answer)
+        return answer
+
+    def stats(self) -> dict[str, int]:
+        (answer,) = self.router.request_all([self.link], STATS)
+        if isinstance(answer, Status):
+            raise self.router.seen(answer)
+        return dict(sorted(answer.items()))
+
+    def download_quietly(self, value: Value) -> Any:
+        link, answers = self.link, queue.SimpleQueue[Any]()
+        link.ask((FETCH, value.data), answers.put)
+        link.flush()
+        if isinstance(answer := link.wait(answers.empty, answers.get), Status):
+            raise from_status(answer)
         return answer
 
     def take_over(self, old: TaskBackend) -> None:

@@ -2,21 +2,29 @@
 
 import abc
 import weakref
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 from eagerly._runtime.backend import REMOTE_PULL, Backend, Device, Value
-from eagerly_protos.v1.worker_pb2 import Status
+from eagerly_core.errors import UnimplementedError
+from eagerly_protos.v1.worker_pb2 import Endpoint, Status
 
-if TYPE_CHECKING:
-    from eagerly._cluster.worker_link import WorkerLink
-    from eagerly._tensorflow.link import StockLink
+
+class TaskLink(Protocol):
+    """The connection to one lifetime of a task. `error` says why it has ended."""
+
+    router: Any
+    target: Endpoint
+    task: str
+    error: Status | None
 
 
 class TaskBackend(Backend):
     """The router drains and cancels all its links at once. A backend whose link it does not know does so itself."""
 
     pull = REMOTE_PULL
-    link: "WorkerLink | StockLink"
+    link: TaskLink
+    # Whether it runs eagerly's internal ops, such as those that load a module or record a timeline.
+    runs_every_op = True
 
     def __init__(self, device: Device) -> None:
         super().__init__(device)
@@ -33,7 +41,8 @@ class TaskBackend(Backend):
     @property
     def setbacks(self) -> int:
         router = self.link.router
-        return router.cancellations + router.failed_copies
+        count: int = router.cancellations + router.failed_copies
+        return count
 
     def drain(self) -> None:
         """Waits for the queued work that `Router.drain` does not."""
@@ -41,9 +50,13 @@ class TaskBackend(Backend):
     def cancel(self) -> None:
         """Cancels the work that `Router.cancel` does not."""
 
+    @abc.abstractmethod
     def stats(self) -> dict[str, int]:
-        """The counters that the client keeps, for a task that keeps none."""
-        return {}
+        """The context's counters on the task, after all that was queued."""
+
+    def download_quietly(self, value: Value) -> Any:
+        """Like `download`, but an error that it raises does not count as one that the user has been shown."""
+        raise UnimplementedError(f"{self.device} cannot record a timeline")
 
     def take_over(self, old: "TaskBackend") -> None:
         """Called before the end of the backend that this one replaces."""

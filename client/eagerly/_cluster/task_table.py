@@ -70,10 +70,10 @@ class TaskTable:
             device = Device(parse_device(f"{task}{name}")) if old is None else old.device
             target = Endpoint(task=task, address=member.address, incarnation=member.incarnation, context=random_id())
             if member.is_stock:
-                from eagerly._tensorflow.backend import StockBackend
-                from eagerly._tensorflow.link import StockLink
+                # The client's only way into this package, which most programs never need.
+                from eagerly_tensorflow.driving.backend import StockBackend
 
-                backends[task] = StockBackend(device, StockLink(self._router, target, member.devices[0]))
+                backends[task] = StockBackend(device, self._router, target, member.devices[0])
             else:
                 backends[task] = RemoteBackend(device, WorkerLink(self._router, target, relays.get(task)))
         for task, backend in backends.items():

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import queue
 import sys
 import threading
 import time
@@ -11,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from eagerly._cluster.context import Context
-from eagerly._cluster.remote import RemoteBackend
+from eagerly._cluster.task_backend import TaskBackend
 from eagerly._profiling import trace_file
 from eagerly._profiling.clocks import Comparison, to_client_time
 from eagerly._profiling.trace_file import Track
@@ -28,7 +27,7 @@ from eagerly_core.ops.registry import Op
 from eagerly_core.runtime import Runtime
 from eagerly_core.timeline import Label, Recording, Timeline, describe, short
 from eagerly_core.transport.protocol import OUTPUT_STRIDE
-from eagerly_protos.v1.worker_pb2 import FETCH, SYNC, Status
+from eagerly_protos.v1.worker_pb2 import SYNC
 
 _ROUND_TRIPS = 8
 
@@ -88,7 +87,7 @@ def profile(path: str | os.PathLike[str], *, top: int = 10, max_events: int = 10
 class _Worker:
     """The timeline on one lifetime of a task. Its failures are notes on its track, and are never raised."""
 
-    def __init__(self, backend: RemoteBackend, most_events: int) -> None:
+    def __init__(self, backend: TaskBackend, most_events: int) -> None:
         self._backend = backend
         self._first: Comparison | None = None
         self.track = Track(backend.link.task, Recording([], {}), note="not collected: the profile was interrupted")
@@ -128,13 +127,7 @@ class _Worker:
         return self._backend.execute(op, (), attrs)[0]
 
     def _ask(self, op: Op, attrs: Attrs = ()) -> Any:
-        """Not by `download`, which would count a worker's death as something that the user has been told."""
-        link, answers, value = self._backend.link, queue.SimpleQueue[Any](), self._queue(op, attrs)
-        link.ask((FETCH, value.data), answers.put)
-        link.flush()
-        if isinstance(answer := link.wait(answers.empty, answers.get), Status):
-            raise from_status(answer)
-        return answer
+        return self._backend.download_quietly(self._queue(op, attrs))
 
 
 class _Profiler:
@@ -142,7 +135,7 @@ class _Profiler:
         self._context = context
         self._most_events = most_events
         self._timeline = Timeline(most_events)
-        self._workers: dict[RemoteBackend, _Worker] = {}
+        self._workers: dict[TaskBackend, _Worker] = {}
         self._tracks: list[Track] = []
 
     def start(self) -> None:
@@ -178,7 +171,7 @@ class _Profiler:
 
     def _take_in_workers(self, context: Context) -> None:
         for backend in context._table.backends.values():
-            if isinstance(backend, RemoteBackend) and backend not in self._workers:
+            if backend.runs_every_op and backend not in self._workers:
                 self._workers[backend] = _Worker(backend, self._most_events)
                 self._time_transfers(backend)
 
@@ -209,7 +202,7 @@ class _Profiler:
         op_id = getattr(runtime, "_op_id", 0)
         return self._timeline.op(label, runtime.task, op_id, specs, run, op, inputs, attrs, runtime)
 
-    def _time_transfers(self, backend: RemoteBackend) -> None:
+    def _time_transfers(self, backend: TaskBackend) -> None:
         timeline, task, upload, download = self._timeline, backend.link.task, backend.upload, backend.download
 
         def timed_upload(array: Any, *args: Any, **options: Any) -> Any:

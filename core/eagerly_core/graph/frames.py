@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from types import CodeType, FrameType
 
 _MOST_FRAMES = 6
-_PACKAGES = ("eagerly", "eagerly_core", "eagerly_server")
+_PACKAGES = ("eagerly", "eagerly_core", "eagerly_server", "eagerly_tensorflow")
 
 
 class _LibraryFiles(dict[str, bool]):

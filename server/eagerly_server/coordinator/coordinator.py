@@ -27,8 +27,8 @@ from eagerly_core.transport.security import Security
 from eagerly_protos.v1.worker_pb2 import CommitRequest, WorkerStatus
 from eagerly_server.coordinator.calls import MOST_IN_FLIGHT, call_all, cause, seconds
 from eagerly_server.coordinator.membership import Member, Membership, Seat, View
+from eagerly_server.coordinator.prober import Prober
 from eagerly_server.coordinator.routes import own_host_towards
-from eagerly_server.coordinator.stock import Prober
 
 PROBE_SECONDS = 5.0
 _HANDSHAKE_SECONDS = 0.25

@@ -30,7 +30,7 @@ from eagerly_core.transport.rpc import Server, until_ended
 from eagerly_core.transport.security import Security
 from eagerly_core.transport.shared_memory import Pool
 from eagerly_protos.v1 import worker_pb2 as pb
-from eagerly_server import keys
+from eagerly_server import keys, tensorflow_switch
 from eagerly_server.worker.context import WorkerContext
 from eagerly_server.worker.host import WorkerHost, resident_bytes
 from eagerly_server.worker.links import AcceptedLink, InboundLink
@@ -71,9 +71,8 @@ class Worker:
         self.host.engine = engine_named(engine)
         self._tensorflow = None
         if tensorflow:
-            from eagerly_server.tensorflow.service import TensorFlowService
-
-            self._tensorflow = TensorFlowService(listen, security, insecure, self.host, task, self.incarnation)
+            service = tensorflow_switch.service_class()
+            self._tensorflow = service(listen, security, insecure, self.host, task, self.incarnation)
         self.server = self._tensorflow.server if self._tensorflow else Server(listen, security, insecure)
         self.listening_at = self.server.address
         self.address = advertise or self.listening_at

@@ -1,1 +1,0 @@
-"""Drives stock TensorFlow servers. It is imported only when a cluster has one."""

@@ -1,6 +1,0 @@
-"""Our ops as TensorFlow's. An op is sent as it is, rewritten by a rule, or refused."""
-
-from eagerly_server.tensorflow.lowering import arithmetic, indexing, sorting, state  # noqa: F401
-from eagerly_server.tensorflow.lowering.builder import Lowering, Term, is_supported
-
-__all__ = ["Lowering", "Term", "is_supported"]
