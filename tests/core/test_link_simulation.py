@@ -169,7 +169,9 @@ def test_no_op_is_lost_repeated_or_reordered(seed):
     world.run_until(lambda: len(world.client.answers) == OPS or world.client.error, deadline=60)
     assert world.client.error is None
     assert world.worker.ran == world.client.answers == list(range(1, OPS + 1))
-    world.run_until(lambda: not world.client.unacked and not world.worker.unacked, deadline=world.now + FAILURE)
+    world.run_until(
+        lambda: not world.client.ledger.unacked and not world.worker.ledger.unacked, deadline=world.now + FAILURE
+    )
 
 
 @pytest.mark.parametrize("seed", range(25))

@@ -12,13 +12,10 @@ import gc
 import os
 import sys
 import threading
-from typing import TYPE_CHECKING, TypeVar
+from typing import Any, TypeVar
 
 from eagerly._runtime.scope import open_contexts
 from eagerly_server.launch import dropped_clusters
-
-if TYPE_CHECKING:
-    from eagerly._cluster.context import Context
 
 T = TypeVar("T")
 
@@ -64,12 +61,12 @@ def _release_replaced_contexts(after_cell: bool) -> None:
         _survivors = len(_replaced_contexts())
 
 
-def _replaced_contexts() -> list["Context"]:
+def _replaced_contexts() -> list[Any]:
     """The newest outside any `with` is the default, or will be again. A local one does not replace a connected one.
 
     Nor does one of another thread, which may be about to enter it.
     """
-    contexts: list[Context] = list(open_contexts)  # type: ignore[arg-type]
+    contexts: list[Any] = list(open_contexts)
     unscoped = [each for each in contexts if not each._outer and each._pid == os.getpid()]
     newest = {each._thread: each for each in unscoped}
     connected = {each._thread: each for each in unscoped if each._source.is_set}

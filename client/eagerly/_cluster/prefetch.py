@@ -5,16 +5,27 @@ only if nothing has been queued on its link since, so a read still waits for all
 """
 
 import queue
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
+from eagerly_core.specs import Spec
 from eagerly_core.transport.protocol import OUTPUT_STRIDE
 from eagerly_protos.v1.worker_pb2 import FETCH, Status
 
-if TYPE_CHECKING:
-    from eagerly._cluster.templates import Prepared
-    from eagerly._cluster.worker_link import WorkerLink
-
 _LARGEST = 256
+
+
+class Prepared(Protocol):
+    """A call of an op, as made from one line with inputs of certain specs."""
+
+    outputs: tuple[Spec, ...]
+    read_output: int | None  # The one that the program read after the last such call.
+
+
+class _Link(Protocol):
+    error: Status | None
+
+    def ask(self, words: tuple[int, ...], take: Callable[[Any], object]) -> None: ...
 
 
 class Prefetcher:
@@ -22,7 +33,7 @@ class Prefetcher:
 
     __slots__ = ("_asked", "_link", "_passed", "last_op")
 
-    def __init__(self, link: "WorkerLink") -> None:
+    def __init__(self, link: _Link) -> None:
         self.last_op: tuple[Prepared, int] | None = None  # With its id, if it was queued since the last wait.
         self._passed: tuple[Prepared, int] | None = None  # The last op at an earlier wait for something else.
         self._asked: dict[int, queue.SimpleQueue[Any]] = {}  # By handle, for that op.

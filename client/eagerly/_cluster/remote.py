@@ -243,9 +243,9 @@ class RemoteBackend(TaskBackend):
         if nbytes > LARGEST_INLINE:
             link.flush()
         if lent:
-            seq = link.sent
+            seq = link.ledger.sent
             link.signal(ping=True)
-            link.wait_while(lambda: link.acked < seq)
+            link.wait_while(lambda: link.ledger.acked < seq)
         if len(link.values) > _BATCH_VALUES or not link.hot:
             self._queued(handle)
         return value

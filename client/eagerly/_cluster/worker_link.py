@@ -98,10 +98,10 @@ class WorkerLink(DialedLink):
 
     def tend(self) -> bool:
         # Each look takes the interpreter from the program, which needs fewer the more often it flushes by itself.
-        flushes = self.sent - self._sent_when_tended
+        flushes = self.ledger.sent - self._sent_when_tended
         self.tend_seconds = DialedLink.tend_seconds * max(1, min(flushes, _MOST_TEND_PERIODS))
         in_use = super().tend()
-        self._sent_when_tended = self.sent
+        self._sent_when_tended = self.ledger.sent
         return in_use
 
     def tick(self, elapsed: float) -> None:
@@ -130,11 +130,11 @@ class WorkerLink(DialedLink):
 
     def check(self) -> None:
         if self.error is not None:
-            del self.code[:], self.templates[:], self.values[:]
+            self.outbox.clear()
             raise self.router.seen(self.current_error())
 
     def is_full(self) -> bool:
-        return self.work_sent - self._done > WINDOW
+        return self.ledger.work_sent - self._done > WINDOW
 
     def wait_while(self, pending: Callable[[], bool]) -> None:
         """For conditions that an acknowledgement, a report of progress or a new lane ends."""

@@ -8,11 +8,11 @@ from eagerly_core.errors import CancelledError, DeadlineExceededError, EagerlyEr
 from eagerly_core.transport.dialer import Busy, Dialer, Refused
 from eagerly_core.transport.lanes import StreamLane
 from eagerly_core.transport.link import Link
+from eagerly_core.transport.liveness import FailureDetector, Verdict
 from eagerly_core.transport.security import Security
 from eagerly_core.transport.shared_memory import Pool
 from eagerly_protos.v1.worker_pb2 import ContextOptions, Endpoint, OpenLinkRequest
 
-_REFUSED_SECONDS = 0.5  # A port that refuses for this long has no process behind it.
 _RETRY_SECONDS = 0.05
 
 
@@ -21,7 +21,7 @@ def random_id() -> int:
 
 
 class DialedLink(Link):
-    """It connects when it is first woken. Its decisions depend only on events and on `tick`'s time."""
+    """It connects when it is first woken."""
 
     def __init__(
         self,
@@ -38,11 +38,7 @@ class DialedLink(Link):
         self.dialing = False
         self._dialer = Dialer(target.address, security, options.transport, relay)
         self._request = OpenLinkRequest(target=target, options=options, link=random_id(), source_task=source_task)
-        self._ping_seconds = min(1.0, options.failure_seconds / 10, (options.lease_seconds or 4) / 4)
-        self._since_ping = 0.0
-        self._silence = 0.0
-        self._lane_silence = 0.0
-        self._refused_for: float | None = None
+        self._detector = FailureDetector(options)
         self._problem = "it did not answer"
 
     @property
@@ -57,23 +53,13 @@ class DialedLink(Link):
         return super().tend()
 
     def tick(self, elapsed: float) -> None:
-        if self.heard or not self.watched:
-            self.heard, self._silence, self._lane_silence = False, 0, 0
-        else:
-            self._silence += elapsed
-            self._lane_silence += elapsed
-        if self._refused_for is not None:
-            self._refused_for += elapsed
-        self._since_ping += elapsed
-        limit = self.options.failure_seconds
-        if self._silence >= limit:
-            self.give_up(f"it has been silent for {limit:g} s ({self._problem})")
-        elif self._lane_silence >= limit / 3 and (lane := self.lane) is not None:
-            # The fault may be this connection's alone.
-            self._lane_silence = 0
+        heard, self.heard, lane = self.heard, False, self.lane
+        verdict = self._detector.tick(elapsed, heard=heard, watched=self.watched, has_lane=lane is not None)
+        if verdict is Verdict.DEAD:
+            self.give_up(f"it has been silent for {self.options.failure_seconds:g} s ({self._problem})")
+        elif verdict is Verdict.CUT_LANE and lane is not None:
             self.cut(lane)
-        elif self._since_ping >= self._ping_seconds and self.watched:
-            self._since_ping = 0
+        elif verdict is Verdict.PING:
             self.signal(ping=True)
 
     def give_up(self, reason: str) -> None:
@@ -84,19 +70,17 @@ class DialedLink(Link):
     def dial_failed(self, error: EagerlyError) -> None:
         """Takes the outcome of one attempt."""
         self.heard |= isinstance(error, Busy)
-        if isinstance(error, Refused):
-            self._refused_for = self._refused_for or 0.0
-            if self._refused_for >= _REFUSED_SECONDS:
-                self.give_up("its process is gone, since connections are refused")
+        if self._detector.dialed(refused=isinstance(error, Refused)) is Verdict.DEAD:
+            self.give_up("its process is gone, since connections are refused")
         elif isinstance(error, UnavailableError | DeadlineExceededError | CancelledError):
-            self._refused_for = None
             self._problem = "it did not answer" if isinstance(error, DeadlineExceededError) else error.message
         else:
             error.task = self.target.task
             self.close(to_status(error))
 
     def dial_succeeded(self) -> None:
-        self._request.resume, self._refused_for, self._problem = True, None, "it did not answer"
+        self._detector.dialed(refused=False)
+        self._request.resume, self._problem = True, "it did not answer"
         self.dialing = False
 
     def dial(self) -> None:

@@ -11,13 +11,12 @@ import selectors
 import threading
 import time
 from collections import deque
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from eagerly_core.errors import InternalError, to_status
-from eagerly_core.transport.lanes import SocketLane
-
-if TYPE_CHECKING:
-    from eagerly_core.transport.link import Link
+from eagerly_core.transport.lanes import Lane, SocketLane
+from eagerly_core.transport.reading import Reading
+from eagerly_protos.v1.worker_pb2 import Status
 
 _TICK_SECONDS = 0.1
 _COOL_AFTER = 1  # Looks that find nothing to do.
@@ -25,6 +24,22 @@ _COOL_AFTER = 1  # Looks that find nothing to do.
 _LONGEST_TICK = 0.5
 
 _log = logging.getLogger("eagerly")
+
+
+class Link(Protocol):
+    """What the pump needs of a link."""
+
+    lane: Lane | None
+    error: Status | None
+    reading: Reading
+    hot: bool
+    tend_seconds: float
+
+    def drain(self, lane: SocketLane) -> None: ...
+    def read_if_free(self, lane: SocketLane) -> None: ...
+    def tend(self) -> bool: ...
+    def tick(self, elapsed: float) -> None: ...
+    def close(self, status: Status) -> None: ...
 
 
 class _Pump:
@@ -73,13 +88,13 @@ class _Pump:
                 _fail(link, error)
             self._watch(link)
 
-    def _warm(self, link: "Link") -> None:
+    def _warm(self, link: Link) -> None:
         self.links.setdefault(link, (None, 0))
         self._hot[link] = 0
         link.hot = link.error is None
         self._watch(link)
 
-    def _tend(self, link: "Link", elapsed: float = 0) -> None:
+    def _tend(self, link: Link, elapsed: float = 0) -> None:
         try:
             if elapsed:
                 link.tick(elapsed)
@@ -97,11 +112,11 @@ class _Pump:
             _fail(link, error)
         return self._watch(link)
 
-    def _watch(self, link: "Link") -> None:
+    def _watch(self, link: Link) -> None:
         lane = link.lane if isinstance(link.lane, SocketLane) and link.error is None else None
         events = 0
         if lane is not None:
-            events = selectors.EVENT_READ * link.wants_reader | selectors.EVENT_WRITE * bool(lane.backlog)
+            events = selectors.EVENT_READ * link.reading.needs_pump | selectors.EVENT_WRITE * bool(lane.backlog)
         old_lane, old_events = self.links.get(link, (None, 0))
         if (lane, events) != (old_lane, old_events):
             if old_lane is not None and old_events:
@@ -126,7 +141,7 @@ class _Pump:
         return True
 
 
-def _fail(link: "Link", error: Exception) -> None:
+def _fail(link: Link, error: Exception) -> None:
     _log.exception("a link failed")
     link.close(to_status(InternalError(f"a link failed: {error!r}")))
 
@@ -135,7 +150,7 @@ _pump: _Pump | None = None
 _lock = threading.RLock()
 
 
-def wake(link: "Link") -> None:
+def wake(link: Link) -> None:
     """Has the pump look at a link now, and serve it from then on until it ends."""
     global _pump
     with _lock:

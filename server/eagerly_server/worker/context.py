@@ -93,7 +93,7 @@ class WorkerContext(AcceptedLink):
         try:
             while self.error is None:
                 queued = batches.qsize()
-                self._attended |= queued == 1  # This thread will soon read again, so the pump need not.
+                self.reading.lately |= queued == 1  # This thread will soon read again, so the pump need not.
                 self._finish(batches.get() if queued else self.wait(batches.empty, batches.get))
         except EagerlyError as error:
             self.close(to_status(error))
@@ -114,7 +114,7 @@ class WorkerContext(AcceptedLink):
         self._last_run = batch.seq
         self._words_run += len(batch.code)
         self._done += batch.work
-        if self.returned or self._done - self._done_reported >= WINDOW // 4:
+        if self.outbox.returned or self._done - self._done_reported >= WINDOW // 4:
             self._done_reported = self._done
             self.flush(done=self._done)
 
@@ -135,8 +135,8 @@ class WorkerContext(AcceptedLink):
         to_peers = self.runtime.bytes_sent
         return {
             "ops": self.executor.ops,
-            "frames_received": self.received,
-            "bytes_sent": self.bytes_sent + to_peers,
+            "frames_received": self.ledger.received,
+            "bytes_sent": self.ledger.bytes_sent + to_peers,
             "bytes_received": self.bytes_received + from_peers,
             "peer_bytes_sent": to_peers,
             "peer_bytes_received": from_peers,

@@ -43,8 +43,8 @@ class AcceptedLink(Link):
         try:
             self._reserve(nbytes)
         except ResourceExhaustedError:
-            if self._short_since[0] != self.received:
-                self._short_since = (self.received, time.monotonic())
+            if self._short_since[0] != self.ledger.received:
+                self._short_since = (self.ledger.received, time.monotonic())
             if time.monotonic() < self._short_since[1] + _ROOM_SECONDS:
                 raise ConnectionAbortedError from None
             raise
@@ -59,7 +59,7 @@ class AcceptedLink(Link):
 
     def tend(self) -> bool:
         # It stays in use through a long wait, since the end of that does not wake the pump.
-        return super().tend() or self._attending
+        return super().tend() or self.reading.now
 
     def tick(self, elapsed: float) -> None:
         self._since_bulk += elapsed
@@ -123,7 +123,7 @@ class OutboundLink(DialedLink):
 
     @property
     def watched(self) -> bool:
-        return bool(self.unacked or self.values or self.watchers)
+        return bool(self.ledger.unacked or self.values or self.watchers)
 
     def deliver(self, op_id: int, key: str, tensor: Any) -> bool:
         """Returns False if the link had ended already."""
@@ -132,7 +132,7 @@ class OutboundLink(DialedLink):
                 return False
             self.post(tensor, id=op_id, key=key)
             self.flush()
-            self._deliveries.append((self.sent, op_id))
+            self._deliveries.append((self.ledger.sent, op_id))
             if self.error is not None:
                 self._report(self.target, {op_id}, self.error)
         return True
@@ -150,7 +150,7 @@ class OutboundLink(DialedLink):
                 self._lock.release()
 
     def _outstanding(self) -> list[tuple[int, int]]:
-        oldest = next(iter(list(self.unacked)), (self.sent + 1,))[0]
+        oldest = next(iter(list(self.ledger.unacked)), (self.ledger.sent + 1,))[0]
         return [each for each in self._deliveries if each[0] >= oldest]
 
     def on_death(self, status: Status) -> None:

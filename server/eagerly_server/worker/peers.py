@@ -112,18 +112,20 @@ class PeerRuntime(Runtime):
         links, self._outbound = list(self._outbound.values()), {}
         deadline = time.monotonic() + _LINGER_SECONDS
         for link in sorted(links, key=lambda each: not each.target.context):
-            while not link.target.context and link.unacked and link.error is None and time.monotonic() < deadline:
+            while (
+                not link.target.context and link.ledger.unacked and link.error is None and time.monotonic() < deadline
+            ):
                 link.signal(ping=True)
                 time.sleep(0.005)
             link.close(status)
 
     @property
     def bytes_sent(self) -> int:
-        return self._bytes_sent + sum(link.bytes_sent for link in list(self._outbound.values()))
+        return self._bytes_sent + sum(link.ledger.bytes_sent for link in list(self._outbound.values()))
 
     def confirm_deliveries(self) -> bool:
         """Whether peers have all that was sent to them. Asks those that have not said so."""
-        waiting = [link for link in list(self._outbound.values()) if link.unacked]
+        waiting = [link for link in list(self._outbound.values()) if link.ledger.unacked]
         for link in waiting:
             link.signal(ping=True)
         return not waiting
@@ -195,18 +197,18 @@ class PeerRuntime(Runtime):
     def call_client(self) -> Callable[[float], bool]:
         link = self._client
         link.flush(ping=True)  # A numbered frame, so that only an acknowledgement from after now covers it.
-        seq = link.sent
+        seq = link.ledger.sent
         link.signal(ping=True)
 
         def has_answered(seconds: float) -> bool:
             deadline = time.monotonic() + seconds
 
             def block() -> bool:
-                while link.acked < seq and time.monotonic() < deadline:
+                while link.ledger.acked < seq and time.monotonic() < deadline:
                     time.sleep(0.001)
-                return link.acked >= seq
+                return link.ledger.acked >= seq
 
-            return link.acked >= seq or link.wait(lambda: link.acked < seq, block, seconds)
+            return link.ledger.acked >= seq or link.wait(lambda: link.ledger.acked < seq, block, seconds)
 
         return has_answered
 
@@ -222,7 +224,7 @@ class PeerRuntime(Runtime):
         with self._dialing:
             for old_name, old in list(self._outbound.items()):
                 if old.error is not None:
-                    self._bytes_sent += self._outbound.pop(old_name).bytes_sent
+                    self._bytes_sent += self._outbound.pop(old_name).ledger.bytes_sent
             if name not in self._outbound:
                 link = OutboundLink(peer, self._options, self._security, self.pool, self.task, self._undelivered)
                 self._outbound[name] = link

@@ -103,7 +103,7 @@ class Worker:
         self._stopping = True
         self.server.stop_serving()
         deadline = time.monotonic() + grace
-        queued = {context: context.received for context in list(self._contexts.values())}
+        queued = {context: context.ledger.received for context in list(self._contexts.values())}
         while time.monotonic() < deadline and not all(each.has_finished(seq) for each, seq in queued.items()):
             time.sleep(0.02)
         if self._tensorflow:
