@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from eagerly_core.errors import InvalidArgumentError
-from eagerly_core.graph.plan import Plan
+from eagerly_core.graph.schedule import Plan
 from eagerly_protos.v1.graph_pb2 import FunctionDef, NodeDef
 from eagerly_tensorflow.serving import all_reduce
 from eagerly_tensorflow.serving.frame_ids import frame_id

@@ -20,7 +20,7 @@ from eagerly_core.errors import (
     to_status,
 )
 from eagerly_core.graph import function_def
-from eagerly_core.graph.plan import Plan
+from eagerly_core.graph.schedule import Plan
 from eagerly_core.library.state.variable_ops import read_variable
 from eagerly_core.names import full_task_name
 from eagerly_core.transport.rpc import MOST_CALLS

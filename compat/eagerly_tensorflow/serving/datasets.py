@@ -12,7 +12,7 @@ import numpy as np
 
 from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError, OutOfRangeError
-from eagerly_core.graph.plan import Plan
+from eagerly_core.graph.schedule import Plan
 from eagerly_core.ops.registry import Kernel
 from eagerly_core.runtime import Runtime
 from eagerly_tensorflow.serving.values import Opaque, Variant

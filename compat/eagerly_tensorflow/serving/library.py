@@ -9,7 +9,8 @@ from eagerly_core import dtypes
 from eagerly_core.errors import InvalidArgumentError, UnimplementedError
 from eagerly_core.graph import function_def, ir, passes
 from eagerly_core.graph.ir import Edge, Node
-from eagerly_core.graph.plan import Plan, compile_plan
+from eagerly_core.graph.plan import compile_plan
+from eagerly_core.graph.schedule import Plan
 from eagerly_core.names import parse_device
 from eagerly_core.ops import registry
 from eagerly_core.ops.attrs import Attrs, FunctionRef

@@ -1,20 +1,17 @@
-"""A function as a flat schedule: Python source with a line for each node, compiled once.
-
-The source holds only names made here, such as `v3 = k7(v1, c2); del v1`. Kernels and constants
-reach it through its globals, so nothing that a FunctionDef says is ever parsed as code.
-"""
+"""Plans that call kernels on arrays: their checks, their reuse of buffers, and their errors."""
 
 import functools
 import itertools
 import operator
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from eagerly_core import dtypes
 from eagerly_core.errors import as_error
 from eagerly_core.graph import ir
 from eagerly_core.graph.ir import Edge, Function, Node
+from eagerly_core.graph.schedule import Plan, Scheduler
 from eagerly_core.large_outputs import total_bytes, within_limit
 from eagerly_core.library.control.identity import const, send_to
 from eagerly_core.library.state.variable_ops import read_variable
@@ -23,9 +20,6 @@ from eagerly_core.parked import Parked
 from eagerly_core.runtime import Runtime
 from eagerly_core.specs import LARGE, Spec, spec_of
 from eagerly_core.timeline import Label, describe
-
-# Takes a value for each parameter, and returns one for each output.
-Plan: TypeAlias = Callable[..., Sequence[Any]]
 
 
 class Caller(threading.local):
@@ -49,46 +43,26 @@ def compile_plan(function: Function, runtime: Runtime, timed: bool = False) -> P
     return _Compiler(function, runtime, {}, timed).plan()
 
 
-class _Compiler:
+class _Compiler(Scheduler):
     def __init__(self, function: Function, runtime: Runtime, plans: dict[Function, Plan], timed: bool) -> None:
-        self._function, self._runtime, self._plans, self._timed = function, runtime, plans, timed
+        super().__init__(function)
+        self._runtime, self._plans, self._timed = runtime, plans, timed
         self._engine = runtime.engine
-        self._globals: dict[str, Any] = {}
-        self._users: dict[Edge, list[Node]] = {}
-        for node in function.nodes:
-            for edge in node.inputs:
-                self._users.setdefault(edge, []).append(node)
-        self._outputs = set(function.outputs)
         effects = (node.stateful and node.op is not read_variable for node in function.nodes)
         self._writes_before = dict(zip(function.nodes, itertools.accumulate(effects, initial=0), strict=False))
-        self._names = {Edge(node, 0): f"a{position}" for position, node in enumerate(function.parameters)}
-        # Locals are reused, so that a long function does not need a large frame.
-        self._free: list[str] = []
-        self._locals = 0
 
     def plan(self) -> Plan:
-        function = self._function
-        lines = [f"def plan({', '.join(self._names.values())}):", " try:"]
-        lines += [self._check_argument(position) for position in sorted(function.used_parameters)]
-        by_line: dict[int, Node] = {}
-        for node in function.nodes:
-            if node.op is const:
-                self._names[Edge(node, 0)] = self._global(self._engine.from_host(node.attrs["value"].array))
-            else:
-                lines.append(self._step(node))
-                by_line[len(lines)] = node
-        lines.append(f"  return ({''.join(self._names[edge] + ',' for edge in function.outputs)})")
-        blame = self._global(functools.partial(_blame, function.name, by_line, self._runtime))
-        lines += [" except Exception as error:", f"  {blame}(error)", "  raise"]
-        exec(compile("\n".join(lines), "<plan>", "exec"), self._globals)
-        # Taken out of its own globals, the plan is in no cycle, and is freed with its last reference.
-        plan: Plan = self._globals.pop("plan")
-        return _timed(plan, Label("function", function.name), "", self._runtime) if self._timed else plan
+        plan = super().plan()
+        return _timed(plan, Label("function", self._function.name), "", self._runtime) if self._timed else plan
 
-    def _global(self, value: Any) -> str:
-        name = f"g{len(self._globals)}"
-        self._globals[name] = value
-        return name
+    def _constant(self, node: Node) -> Any:
+        return self._engine.from_host(node.attrs["value"].array)
+
+    def _prologue(self) -> list[str]:
+        return [self._check_argument(position) for position in sorted(self._function.used_parameters)]
+
+    def _error_handler(self, by_line: dict[int, Node]) -> Callable[[Exception], None]:
+        return functools.partial(_blame, self._function.name, by_line, self._runtime)
 
     def _check_argument(self, position: int) -> str:
         node = self._function.parameters[position]
@@ -101,35 +75,24 @@ class _Compiler:
             differs += f" or {name}.{field} != {self._global(declared)}"
         return f"  if {differs}: {check}"
 
-    def _step(self, node: Node) -> str:
-        arguments = [self._names[edge] for edge in node.inputs]
-        dying = [edge for edge in dict.fromkeys(node.inputs) if self._dies_at(edge, node)]
-        kernel = self._kernel(node)
+    def _call(self, node: Node, dying: Sequence[Edge]) -> tuple[Kernel, Sequence[Edge]]:
+        kernel, arguments = self._kernel(node), list(node.inputs)
         inputs = ir.input_specs(node.op, node.inputs, node.attrs)
         if not node.functions and not _is_settled(node, inputs):
             kernel = _checked(node, kernel, self._runtime, self._leaves(node))
         elif reused := self._reusable(node, dying):
-            arguments.append(self._names[reused])
+            arguments.append(reused)
         elif shortcut := self._shortcut(node, inputs):
             kernel = shortcut
             declared = zip(arguments, node.op.signature.inputs, strict=True)
-            arguments = [name for name, arg in declared if arg.name not in node.op.static]
+            arguments = [edge for edge, arg in declared if arg.name not in node.op.static]
         elif not node.functions and node.op is not read_variable and total_bytes(node.specs) >= LARGE:
             kernel = _large(node.op, kernel, self._runtime, inputs, node.specs, self._leaves(node))
         if any(spec.dtype is dtypes.string for spec in node.specs):
             kernel = _with_string_arrays(kernel, node.op.signature.has_one_output)
         if self._timed:
             kernel = _timed(kernel, node.op.label(node.attrs, node.trace), describe(inputs), self._runtime)
-        freed = [self._names.pop(edge) for edge in dying]
-        targets = [self._new_local(edge) for edge in node.outputs]
-        freed += [
-            self._names.pop(edge) for edge in node.outputs if edge not in self._users and edge not in self._outputs
-        ]
-        self._free += freed
-        assigned = (
-            f"{targets[0]} = " if node.op.signature.has_one_output else f"[{', '.join(targets)}] = " * bool(targets)
-        )
-        return f"  {assigned}{self._global(kernel)}({', '.join(arguments)})" + f"; del {', '.join(freed)}" * bool(freed)
+        return kernel, arguments
 
     def _kernel(self, node: Node) -> Kernel:
         for called in node.functions.values():
@@ -162,16 +125,6 @@ class _Compiler:
                 return False
             views += [Edge(user, 0) for user in dict.fromkeys(users) if user.op.view]
         return True
-
-    def _new_local(self, edge: Edge) -> str:
-        if not self._free:
-            self._locals += 1
-            self._free.append(f"v{self._locals}")
-        name = self._names[edge] = self._free.pop()
-        return name
-
-    def _dies_at(self, edge: Edge, node: Node) -> bool:
-        return self._users[edge][-1] is node and edge not in self._outputs and edge.node.op is not const
 
     def _reusable(self, node: Node, dying: Sequence[Edge]) -> Edge | None:
         """An input whose buffer can take the output of an elementwise node, since nothing else can see it."""
