@@ -10,7 +10,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import eagerly as eg
-from support import LOCAL, PLUGINS, T1, serving
+from support import LOCAL, PLUGINS, T1, eventually, serving
 
 settings.register_profile(
     "seeded",
@@ -121,6 +121,9 @@ class Gate:
         """A float32 1 on `device`, once the gate is open."""
         plugins = context.upload_module(PLUGINS)
         return plugins.wait_for_file(eg.asarray(np.frombuffer(bytes(self.path), np.uint8), device=device))
+
+    def wait_until_reached(self):
+        eventually(self.path.with_suffix(".reached").exists)
 
     def open(self):
         self.path.touch()

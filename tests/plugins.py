@@ -12,6 +12,8 @@ import eagerly as eg
 
 @eg.register_op("WaitForFile", shape=lambda path: (), dtype=eg.float32)
 def wait_for_file(path):
+    if not os.path.exists(bytes(path)):
+        open(bytes(path) + b".reached", "w").close()
     deadline = time.monotonic() + 50
     while not os.path.exists(bytes(path)) and time.monotonic() < deadline:
         time.sleep(0.005)

@@ -1,5 +1,4 @@
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,6 +7,7 @@ from hypothesis import strategies as st
 
 from eagerly import errors
 from eagerly.fs import BlockCache
+from support import eventually
 
 
 class File:
@@ -60,8 +60,7 @@ def test_stale_blocks_go_in_the_background_and_then_so_does_the_thread():
     cache.read("f", 0, 16, File())
     assert cache.nbytes == 16
     now = 1
-    while cache.nbytes or set(threading.enumerate()) - before:
-        time.sleep(0.01)
+    eventually(lambda: not cache.nbytes and set(threading.enumerate()) <= before)
 
 
 def test_a_new_version_or_a_drop_forgets_one_file_and_a_flush_all():

@@ -114,8 +114,8 @@ def test_kernel_keeps_the_rules_promise_for_every_dtype_and_for_empty_inputs(op)
             try:
                 call = observed(op, inputs, sample.attrs)
             except eg.errors.InvalidArgumentError as error:
-                # A refusal is fine, as long as it is deliberate and not NumPy's for want of a loop.
-                assert not isinstance(error.__cause__, TypeError), error
+                # A refusal is fine, as long as it is the op's own and not an error that NumPy happened to raise.
+                assert error.__cause__ is None, error
             else:
                 assert_inferred_rightly(op, call, [value.spec for value in call.inputs])
 
@@ -137,7 +137,8 @@ def test_shortcut_gives_exactly_what_the_kernel_does(op):
         for inputs in [sample.inputs, *variations(op, sample)]:
             try:
                 call = observed(op, inputs, sample.attrs)
-            except eg.errors.InvalidArgumentError:
+            except eg.errors.InvalidArgumentError as error:
+                assert error.__cause__ is None, error
                 continue
             arrays, expected = [value.data for value in call.inputs], np.asarray(call.outputs[0].data)
             specs = op.specs_of(arrays, attrs := op.resolve(tuple(map(spec_of, arrays)), call.attrs).attrs)

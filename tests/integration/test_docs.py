@@ -1,11 +1,13 @@
 """The manual: its examples run, and its links lead somewhere."""
 
+import functools
 import re
 import subprocess
 import sys
 
 import pytest
 
+import eagerly as eg
 from support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -44,3 +46,20 @@ def test_the_pages_that_source_files_name_exist():
     named = {page for source in sources for page in re.findall(r"\bdocs/[\w-]+\.md", source.read_text())}
     assert named
     assert [page for page in named if not (ROOT / page).exists()] == []
+
+
+def test_every_name_that_the_manual_shows_exists(ctx):
+    """The manual is the promise to users, also where a name stands in prose or in an example that is not run."""
+    shown = {name for page in PAGES for name in re.findall(r"\b(?:eg|ctx)(?:\.[A-Za-z]\w*)+", page.read_text())}
+    assert len(shown) > 80
+    missing = [name for name in sorted(shown) if not exists(name, {"eg": eg, "ctx": ctx})]
+    assert missing == []
+
+
+def exists(name, roots):
+    root, *attributes = name.split(".")
+    try:
+        functools.reduce(getattr, attributes, roots[root])
+    except AttributeError:
+        return False
+    return True

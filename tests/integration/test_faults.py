@@ -370,8 +370,8 @@ def test_two_clusters_work_side_by_side(cluster):
 def test_a_worker_told_to_stop_finishes_queued_work_and_frees_its_port(cluster, gate):
     with eg.connect(cluster) as context:
         copied = (gate.closed(context, T1) + 1).to_device(T2)
+        gate.wait_until_reached()
         eventually(lambda: worker_counters(cluster, TASKS[2])["contexts"])
-        time.sleep(0.2)
         worker = psutil.Process(cluster.pids[TASKS[1]])
         worker.terminate()
         eventually(lambda: not context.check_alive(TASKS[1]))

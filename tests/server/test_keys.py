@@ -12,7 +12,7 @@ import pytest
 
 import eagerly as eg
 from eagerly import errors
-from eagerly._cluster.coordination import Coordination
+from eagerly._cluster.keys import Coordination
 from eagerly_core.transport.rpc import Server
 from eagerly_core.transport.security import Security
 from eagerly_protos.v1.coordination_pb2 import ArriveRequest, ArriveResponse

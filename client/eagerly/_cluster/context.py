@@ -14,7 +14,7 @@ from types import ModuleType, TracebackType
 from typing import Any, Literal, Self
 
 from eagerly._cluster.abandoned import close_abandoned
-from eagerly._cluster.coordination import Coordination
+from eagerly._cluster.keys import Coordination
 from eagerly._cluster.router import Router
 from eagerly._cluster.source import ClusterSource
 from eagerly._cluster.task_table import TaskTable

@@ -7,11 +7,12 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 from operator import attrgetter
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
 from eagerly._cluster.local_part import LocalPart
+from eagerly._cluster.router import Router
 from eagerly._cluster.task_backend import TaskBackend
 from eagerly._cluster.templates import Templates
 from eagerly._cluster.worker_link import WorkerLink
@@ -56,7 +57,7 @@ class RemoteBackend(TaskBackend):
     def __init__(self, device: Device, link: WorkerLink) -> None:
         super().__init__(device)
         self.link = link
-        self.router = link.router
+        self.router = cast(Router, link.router)
         self._code = link.code
         self._append = link.code.append
         self._prefetcher = link.prefetcher

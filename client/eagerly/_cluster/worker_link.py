@@ -2,30 +2,49 @@
 
 import contextlib
 import queue
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
 
 from eagerly._cluster.prefetch import Prefetcher
 from eagerly_core.errors import EagerlyError, UnavailableError, to_status
 from eagerly_core.transport.dialed_link import DialedLink
 from eagerly_core.transport.framing import Attached
+from eagerly_core.transport.mailbox import Mailbox
 from eagerly_core.transport.protocol import ABORT_KEY, WINDOW, WORKER_SERVICE, restarted
 from eagerly_core.transport.rpc import Stub
+from eagerly_core.transport.security import Security
+from eagerly_core.transport.shared_memory import Pool
 from eagerly_core.transport.values import copy_status, decode
-from eagerly_protos.v1.worker_pb2 import Endpoint, Frame, GetStatusRequest, Status
-
-if TYPE_CHECKING:
-    from eagerly._cluster.router import Router
+from eagerly_protos.v1.worker_pb2 import ContextOptions, Endpoint, Frame, GetStatusRequest, Status
 
 _PROBE_SECONDS = 0.25
 _MOST_TEND_PERIODS = 4
 _is_positive = (0).__lt__
 
 
+class LinkOwner(Protocol):
+    """What a link needs of the `Router` that it belongs to."""
+
+    options: ContextOptions
+    security: Security
+    pool: Pool
+    mailbox: Mailbox
+    links: dict["WorkerLink", None]
+    cancellations: int
+
+    @property
+    def ids(self) -> Iterator[int]: ...
+    def flush(self) -> None: ...
+    def failed(self, status: Status) -> None: ...
+    def seen(self, status: Status) -> EagerlyError: ...
+    def lose(self, dead: "WorkerLink", status: Status) -> None: ...
+    def check_not_cancelled(self, cancellations: int) -> None: ...
+
+
 class WorkerLink(DialedLink):
     receives_for_users = True
 
-    def __init__(self, router: "Router", target: Endpoint, relay: str | None) -> None:
+    def __init__(self, router: LinkOwner, target: Endpoint, relay: str | None) -> None:
         super().__init__(target, router.options, router.security, router.pool, relay)
         self.router = router
         self.relay = relay

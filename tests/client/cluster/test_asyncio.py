@@ -35,7 +35,7 @@ async def test_a_cancelled_await_leaves_the_tensor_and_other_awaits_alone(connec
 
 async def test_cancelling_the_context_ends_an_await(ctx, gate):
     read = asyncio.ensure_future(gate.closed(ctx, T1))
-    await asyncio.sleep(0.05)
+    await asyncio.to_thread(gate.wait_until_reached)
     ctx.cancel()
     with pytest.raises(eg.errors.CancelledError):
         await read

@@ -262,7 +262,7 @@ async def test_awaiting_a_tensor_leaves_the_loop_free(connect, gate):
     with connect() as context:
         blocked = gate.closed(context, T1)
         reads = asyncio.gather(*[asyncio.ensure_future(blocked + k) for k in range(200)])
-        await asyncio.sleep(0.05)
+        await asyncio.to_thread(gate.wait_until_reached)
         assert not reads.done()
         assert (await eg.ones(2, device=T2)).tolist() == [1, 1]
         gate.open()
@@ -274,7 +274,7 @@ async def test_awaiting_a_tensor_leaves_the_loop_free(connect, gate):
 async def test_each_asyncio_task_has_its_own_device_scope(ctx):
     async def place(name):
         with eg.device(name):
-            await asyncio.sleep(0.01)
+            await asyncio.sleep(0)
             return str(eg.ones(1).device)
 
     assert await asyncio.gather(place(T0), place(T1)) == [T0, T1]

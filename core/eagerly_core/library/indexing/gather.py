@@ -26,7 +26,7 @@ from eagerly_core.ops.gradient_tools import (
 from eagerly_core.ops.indexed_slices import IndexedSlices
 from eagerly_core.ops.registry import Node, Sample, op
 from eagerly_core.ops.samples import floats
-from eagerly_core.ops.shape_rules import axis_in, of_rank, require_rank, shape_in, spliced
+from eagerly_core.ops.shape_rules import BadIndexError, axis_in, of_rank, require_rank, shape_in, spliced
 from eagerly_core.specs import Shape, Spec, compatible, format_shape, merge_shapes, normalize_axis
 
 _ND_ATTRS = "Tindices: {integer}; bad_indices_policy: {'', 'DEFAULT', 'ERROR'} = ''"
@@ -93,6 +93,8 @@ def _batch_gather(params: Array, indices: Array, axis: int, batch_dims: int) -> 
 def gather(params: Array, indices: Array, axis: Array, *, batch_dims: int) -> Any:
     if batch_dims:
         return _batch_gather(params, indices, axis.item(), batch_dims)
+    if indices.size and not params.shape[axis.item()]:
+        raise BadIndexError(f"axis {axis.item()} is empty, so every index is out of range")
     if params.flags.c_contiguous and params.dtype.kind != "O":
         return params.take(as_positions(indices), axis.item())
     # `take` would first copy all of a strided input.

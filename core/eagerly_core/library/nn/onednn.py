@@ -27,7 +27,7 @@ from eagerly_core.ops.floats import widened
 from eagerly_core.ops.registry import Op, Sample, lookup, op
 from eagerly_core.ops.shape_rules import same_shape
 from eagerly_core.ops.signature import Signature
-from eagerly_core.specs import Shape, Spec
+from eagerly_core.specs import Shape, Spec, broadcast_shapes
 
 _CONSTANT_FILTER = "is_filter_const: bool = False"
 _CONVOLUTION = f"T: {{float}}; strides: list(int); {PADDING}; {DATA_FORMAT}; {DILATIONS}"
@@ -93,7 +93,7 @@ _activation("_MklFusedMish", "Mish", "", lambda x: x * np.tanh(np.log(1 + np.exp
     "_MklLayerNorm",
     "x: T, scale: T, offset: T -> y: T",
     "T: {float}; epsilon: float = 0.001",
-    shape=same_shape,
+    shape=lambda x, scale, offset: broadcast_shapes(broadcast_shapes(x.shape, scale.shape), offset.shape),
     samples=lambda: [
         Sample(np.array([[1, 5]], np.float32), single(2), single(2, seed=1), epsilon=12, expect=_half_each_way)
     ],
