@@ -2,8 +2,11 @@
 
 import contextlib
 import os
+import socket
+import ssl
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -12,7 +15,13 @@ import pytest
 import eagerly as eg
 from certificates import issue
 from eagerly import errors
-from support import LOCAL, PLUGINS, T0, T1, TASKS, free_port, serving
+from eagerly_core.transport.dialed_link import random_id
+from eagerly_core.transport.framing import LENGTH
+from eagerly_core.transport.protocol import WORKER_SERVICE
+from eagerly_core.transport.rpc import Stub
+from eagerly_core.transport.security import Security
+from eagerly_protos.v1.worker_pb2 import Endpoint, Frame, OpenLinkRequest
+from support import LOCAL, PLUGINS, T0, T1, TASKS, eventually, free_port, serving
 
 TOKEN = "a-very-secret-token"
 MIB = 1 << 20
@@ -42,17 +51,86 @@ def test_tls_covers_every_link_and_refuses_the_wrong_certificates(pki, mutual):
 
     good = identity("member", server_name="cluster.test") if mutual else eg.TLS(ca=pki / "ca.pem")
     with tls_cluster(pki, *["--tls-mutual"] * mutual) as (address, workers):
-        for options in ({}, {"transport": "tcp"}, {"route": "relay"}):
+        for options, kind in (({}, "unix"), ({"transport": "tcp"}, "tls"), ({"route": "relay"}, "grpc")):
             with eg.connect(address, tls=good, **options) as context:
                 context.wait_for_workers(2)
-                assert eg.ones(MIB, device=T0).to_device(T1).numpy().sum() == MIB
-        for worker in workers:
-            ports = {each.laddr.port for each in psutil.Process(worker.pid).net_connections() if not each.raddr}
-            assert ports == {int(worker.address.rpartition(":")[2])}, "no plain TCP lane is offered"
+                sent = np.arange(3 * MIB + 1)
+                moved = eg.asarray(sent, device=T0).to_device(T1)
+                np.testing.assert_array_equal(moved, sent)
+                assert moved.device._backend.link.lane.kind == kind
         bad = [None, eg.TLS(ca=pki / "other-ca.pem"), identity("member", server_name="elsewhere.test")]
         for tls in bad + [eg.TLS(ca=pki / "ca.pem"), identity("stranger")] * mutual:
             with pytest.raises(errors.UnavailableError):
                 eg.connect({"worker": [workers[0].address]}, tls=tls, timeout=0.3)
+
+
+@pytest.fixture(scope="module")
+def guarded(pki):
+    """The address of a worker that demands a token and a certificate."""
+    flags = ("--tls-ca", pki / "ca.pem", "--tls-cert", pki / "member.pem", "--tls-key", pki / "member.key")
+    with serving("worker", *flags, "--tls-mutual", env={"EAGERLY_TOKEN": TOKEN}) as worker:
+        yield worker.address
+
+
+def member(pki):
+    return eg.TLS(ca=pki / "ca.pem", cert=pki / "member.pem", key=pki / "member.key")
+
+
+def lane_answer(pki, address, identity, has_ticket, secure=True):
+    """What the lane's port says to a greeting. The ticket is one that a rightful caller was given."""
+    request = OpenLinkRequest(target=Endpoint(task="peer"), link=random_id(), epoch=1, source_task="peer")
+    with Stub(WORKER_SERVICE, address, Security(TOKEN, member(pki))) as stub:
+        offer = stub.call("OpenLink", request, 10)
+    context = ssl.create_default_context(cafile=pki / "ca.pem")
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    if identity:
+        context.load_cert_chain(pki / f"{identity}.pem", pki / f"{identity}.key")
+    greeting = Frame(ticket=offer.ticket if has_ticket else bytes(16)).SerializeToString()
+    with (
+        socket.create_connection(("127.0.0.1", offer.tcp_port), 10) as plain,
+        contextlib.suppress(ssl.SSLError, ConnectionError),
+        context.wrap_socket(plain, server_hostname="127.0.0.1") if secure else plain as connection,
+    ):
+        connection.sendall(LENGTH.pack(len(greeting)) + greeting)
+        return connection.recv(100)
+    return b""
+
+
+def test_a_tls_lane_needs_both_a_ticket_and_the_right_certificate(pki, guarded):
+    accepted = LENGTH.pack(0)
+    assert lane_answer(pki, guarded, "member", True) == accepted
+    for identity, has_ticket in (("member", False), ("stranger", True), (None, True)):
+        assert lane_answer(pki, guarded, identity, has_ticket) == b""
+    assert lane_answer(pki, guarded, "member", True, secure=False)[:1] in (b"", b"\x15"), "nothing, or a TLS alert"
+
+
+def test_a_tls_lane_resumes_after_cuts_while_threads_share_it(pki, guarded):
+    with eg.connect({"worker": [guarded]}, token=TOKEN, tls=member(pki), transport="tcp"):
+        total = eg.Variable(np.zeros(MIB // 8), device=T0)
+        link = total.device._backend.link
+
+        def work(cuts):
+            for step in range(40):
+                total.assign_add(np.ones(MIB // 8))
+                if cuts and step % 4 == 0 and (lane := link.lane) is not None:
+                    lane.close()
+                assert np.ptp(total.numpy()) == 0
+
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(work, [True, False, False]))
+        assert (total.numpy() == 120).all()
+        assert eventually(lambda: link.lane).kind == "tls"
+
+
+def test_without_a_ca_the_systems_roots_are_trusted(pki, guarded, monkeypatch):
+    own = eg.TLS(cert=pki / "member.pem", key=pki / "member.key")
+    monkeypatch.setenv("SSL_CERT_FILE", str(pki / "other-ca.pem"))
+    with pytest.raises(errors.UnavailableError):
+        eg.connect({"worker": [guarded]}, token=TOKEN, tls=own, timeout=0.3)
+    monkeypatch.setenv("SSL_CERT_FILE", str(pki / "ca.pem"))
+    with eg.connect({"worker": [guarded]}, token=TOKEN, tls=own, transport="tcp"):
+        one = eg.ones(1, device=T0)
+        assert (one.item(), one.device._backend.link.lane.kind) == (1, "tls")
 
 
 def test_unusable_tls_files_are_named(pki):

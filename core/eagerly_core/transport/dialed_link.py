@@ -11,6 +11,7 @@ from eagerly_core.transport.link import Link
 from eagerly_core.transport.liveness import FailureDetector, Verdict
 from eagerly_core.transport.security import Security
 from eagerly_core.transport.shared_memory import Pool
+from eagerly_core.transport.tls import TlsLane
 from eagerly_protos.v1.worker_pb2 import ContextOptions, Endpoint, OpenLinkRequest
 
 _RETRY_SECONDS = 0.05
@@ -100,4 +101,8 @@ class DialedLink(Link):
             self.dial_succeeded()
             if isinstance(lane, StreamLane):
                 self.read_stream(lane, messages)
+            elif isinstance(lane, TlsLane):
+                # Frames that arrived with the greeting have left the socket, so nothing else would notice them.
+                with self.reading.lock:
+                    self._read(lane)
             return

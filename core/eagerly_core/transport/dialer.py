@@ -18,9 +18,11 @@ from eagerly_core.transport.protocol import RELAY_BUSY, RELAY_REFUSED, RELAY_UNK
 from eagerly_core.transport.pulse import process_runs
 from eagerly_core.transport.rpc import Stub, rpc_error, until_ended
 from eagerly_core.transport.security import Security
+from eagerly_core.transport.tls import Session, TlsLane
 from eagerly_protos.v1.worker_pb2 import TRANSPORT_AUTO, TRANSPORT_GRPC, Frame, OpenLinkRequest, OpenLinkResponse
 
 LONGEST_GREETING = 64
+HANDSHAKE_PIECE = 16 << 10
 _TCP_CONNECT_SECONDS = 0.5  # A firewall may drop what is sent to the lane's port.
 
 
@@ -74,7 +76,7 @@ class Dialer:
                 if same_user(connection):
                     return connection
             connection.close()
-        if self._transport != TRANSPORT_GRPC and offer.tcp_port and self._security.tls is None:
+        if self._transport != TRANSPORT_GRPC and offer.tcp_port:
             with contextlib.suppress(OSError, OverflowError):
                 return socket.create_connection((split_address(self._address)[0], offer.tcp_port), _TCP_CONNECT_SECONDS)
         return None
@@ -82,16 +84,29 @@ class Dialer:
     def _greet(self, connection: socket.socket, greeting: bytes, timeout: float) -> tuple[Lane, int, Iterator[bytes]]:
         try:
             connection.settimeout(timeout)
-            connection.sendall(LENGTH.pack(len(greeting)) + greeting)
-            (length,) = LENGTH.unpack(_receive(connection, LENGTH.size))
-            ack = parse_frame(_receive(connection, min(length, LONGEST_GREETING))).ack
+            session = self._secure(connection)
+            data = LENGTH.pack(len(greeting)) + greeting
+            connection.sendall(data if session is None else session.encrypt(data))
+            (length,) = LENGTH.unpack(_receive(connection, session, LENGTH.size))
+            ack = parse_frame(_receive(connection, session, min(length, LONGEST_GREETING))).ack
         except (OSError, EagerlyError) as error:
             connection.close()
             if not isinstance(error, ConnectionError):
-                # Whatever listens there is not the worker, as behind a tunnel. gRPC is known to reach it.
+                # TLS failed, or what listens there is not the worker, as behind a tunnel. gRPC does reach it.
                 self._transport = TRANSPORT_GRPC
             raise UnavailableError(f"a direct lane failed: {error}") from None
-        return SocketLane(connection), ack, iter(())
+        return SocketLane(connection) if session is None else TlsLane(connection, session), ack, iter(())
+
+    def _secure(self, connection: socket.socket) -> Session | None:
+        """The ticket is sent only to a server that has shown its certificate."""
+        tls, context = self._security.tls, self._security.lane_context(server=False)
+        if tls is None or context is None or connection.family == socket.AF_UNIX:
+            return None
+        session = Session(context, tls.server_name or split_address(self._address)[0])
+        while not session.shake_hands():
+            connection.sendall(session.outgoing.read())
+            session.incoming.write(_some(connection, HANDSHAKE_PIECE))
+        return session
 
     def _open_stream(self, stub: Stub, greeting: bytes, timeout: float) -> tuple[Lane, int, Iterator[bytes]]:
         lane = StreamLane()
@@ -117,12 +132,21 @@ def _until_end(call: Iterator[bytes], stub: Stub) -> Iterator[bytes]:
         yield from until_ended(call)
 
 
-def _receive(connection: socket.socket, size: int) -> bytes:
+def _receive(connection: socket.socket, session: Session | None, size: int) -> bytes:
     data = b""
     while len(data) < size:
-        if not (more := connection.recv(size - len(data))):
-            raise ConnectionResetError("the connection was closed")
-        data += more
+        if session is None:
+            data += _some(connection, size - len(data))
+        elif more := session.decrypt(size - len(data)):
+            data += more
+        else:
+            session.incoming.write(_some(connection, HANDSHAKE_PIECE))
+    return data
+
+
+def _some(connection: socket.socket, most: int) -> bytes:
+    if not (data := connection.recv(most)):
+        raise ConnectionResetError("the connection was closed")
     return data
 
 

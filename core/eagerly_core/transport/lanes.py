@@ -19,7 +19,7 @@ from eagerly_protos.v1.worker_pb2 import Frame
 MOST_LOANS = 64  # In one frame. A message can pass only so many file descriptors.
 
 _READ_SIZE = 64 << 10
-_TURN = 4 << 20  # Bytes moved for one link before the others get their turn.
+TURN = 4 << 20  # Bytes moved for one link before the others get their turn.
 _CHUNK = 2 << 20
 _CHUNK_TAG = bytes([Frame.CHUNK_FIELD_NUMBER << 3 | 2])
 _FD_SPACE = socket.CMSG_SPACE(4 * MOST_LOANS)
@@ -70,11 +70,11 @@ class SocketLane(Lane):
 
     def drain(self) -> bool:
         """Sends what the socket will take, and returns whether more is left."""
-        budget = _TURN
+        budget = TURN
         with contextlib.suppress(BlockingIOError):
             while self.backlog and budget > 0:
                 data, fds = self.backlog[0]
-                sent = socket.send_fds(self.socket, [data], fds) if fds else self.socket.send(data[:_TURN])
+                sent = socket.send_fds(self.socket, [data], fds) if fds else self.socket.send(data[:TURN])
                 budget -= sent
                 if sent == len(data):
                     self.backlog.popleft()
@@ -87,7 +87,7 @@ class SocketLane(Lane):
         reader = self.reader
         try:
             if reader.in_attachment and (gap := reader.gap()) is not None:
-                if count := self.socket.recv_into(gap[:_TURN]):
+                if count := self.socket.recv_into(gap[:TURN]):
                     return reader.advance(count)
                 data = b""
             elif self.shares_memory:

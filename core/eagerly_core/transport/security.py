@@ -1,5 +1,6 @@
 """Who may call a server, and how the bytes are protected."""
 
+import functools
 import hmac
 import os
 import ssl
@@ -46,6 +47,35 @@ class TLS:
 
 def _pem(path: str | os.PathLike[str] | None) -> bytes:
     return b"" if path is None else Path(path).read_bytes()
+
+
+def _roots(tls: TLS) -> bytes:
+    return _system_roots(ssl.get_default_verify_paths()) if tls.ca is None else _pem(tls.ca)
+
+
+@functools.cache
+def _system_roots(paths: ssl.DefaultVerifyPaths) -> bytes:
+    """Those that OpenSSL trusts here. Left to itself, gRPC would use a list that comes with it."""
+    hashed = sorted(map(str, Path(paths.capath).glob("*.[0-9]"))) if paths.capath else []
+    roots = b"\n".join(_pem(each) for each in (paths.cafile, *hashed) if each and os.access(each, os.R_OK))
+    if not roots:
+        raise InvalidArgumentError("this system has no trusted roots for TLS; name a CA file")
+    return roots
+
+
+@functools.lru_cache(maxsize=8)
+def _lane_context(tls: TLS, server: bool, roots: bytes, certificate: bytes) -> ssl.SSLContext:
+    """The certificate is an argument so that one which is renewed gives a new context."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    if server:
+        context.num_tickets = 0
+    if roots:
+        context.verify_mode = ssl.CERT_REQUIRED
+        context.load_verify_locations(cadata=roots.decode("ascii", "ignore"))
+    if tls.cert is not None:
+        context.load_cert_chain(tls.cert, tls.key)
+    return context
 
 
 def is_switched_on(variable: str) -> bool:
@@ -98,9 +128,14 @@ class Security:
     def channel_credentials(self) -> grpc.ChannelCredentials | None:
         if self.tls is None:
             return None
-        return grpc.ssl_channel_credentials(
-            *(_pem(each) or None for each in (self.tls.ca, self.tls.key, self.tls.cert))
-        )
+        return grpc.ssl_channel_credentials(_roots(self.tls), _pem(self.tls.key) or None, _pem(self.tls.cert) or None)
+
+    def lane_context(self, *, server: bool) -> ssl.SSLContext | None:
+        """For the direct lanes, the certificates and checks that gRPC's credentials have. None without TLS."""
+        tls = self.tls
+        if tls is None:
+            return None
+        return _lane_context(tls, server, _roots(tls) if tls.mutual or not server else b"", _pem(tls.cert))
 
     def server_credentials(self) -> grpc.ServerCredentials | None:
         if self.tls is None:

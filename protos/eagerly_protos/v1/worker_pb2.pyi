@@ -302,7 +302,7 @@ class OpenLinkResponse(google.protobuf.message.Message):
     unix_socket: builtins.bytes
     """An abstract socket name, for the same user on the same host; or empty."""
     tcp_port: builtins.int
-    """On the worker's host; 0 when TLS is on."""
+    """On the worker's host, or 0. It speaks TLS 1.3 if the worker has TLS."""
     def __init__(
         self,
         *,

@@ -86,7 +86,7 @@ class Worker:
         self._ends: dict[int, pb.Status] = {}  # Why recent contexts ended, oldest first.
         self._common_links: dict[int, InboundLink] = {}
         self._tickets: dict[bytes, AcceptedLink] = {}
-        self._lanes = LaneListener(self.server.host, security.tls is None, self._admit)
+        self._lanes = LaneListener(self.server.host, security.lane_context(server=True), self._admit)
         handlers: dict[str, Any] = {"GetStatus": self._get_status, "Commit": self._commit, "OpenLink": self._open_link}
         self.server.add(WORKER_SERVICE, {**handlers, "Stream": self._stream}, raw={"Stream"})
         self._keys = keys.add_to(self.server)
