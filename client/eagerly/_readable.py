@@ -50,7 +50,7 @@ class Readable(HasValue):
         array = value.backend.download(value)
         if array.size != 1:
             raise InvalidArgumentError(f"item() needs exactly one element, but the shape is {list(array.shape)}")
-        return dtypes.for_users(array).item()
+        return (dtypes.for_users(array) if array.dtype.hasobject else array).item()
 
     def __await__(self) -> Generator[Any, None, Array]:
         value = _readable(self._value)
@@ -116,7 +116,8 @@ def _readable(value: Value) -> Value:
 def _fetched(value: Value, array: Array) -> Array:
     if value.spec.shape != array.shape:
         value.spec = value.spec._replace(shape=array.shape)
-    array = dtypes.for_users(array)
+    if array.dtype.hasobject:
+        array = dtypes.for_users(array)
     if array.flags.writeable:
         array = array.view()
         array.flags.writeable = False

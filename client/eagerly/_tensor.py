@@ -65,11 +65,11 @@ def binary_function(name: str, op_name: str, *, reflected: bool = False, operato
                 dtype = x.spec.dtype
                 if (kind is float and dtype in _ROOMY) or (kind is int and dtype in takes_ints):
                     y = literal(x2, dtype)
-                    return Tensor(execute(op, (y, x) if reflected else (x, y))[0])
+                    return Tensor(execute(op, (y, x) if reflected else (x, y), (), None, not x.weak)[0])
                 if isinstance(x2, HasValue):
                     y = x2._value
                     if y.spec.dtype is dtype and (not inexact or dtype in _ROOMY):
-                        return Tensor(execute(op, (y, x) if reflected else (x, y))[0])
+                        return Tensor(execute(op, (y, x) if reflected else (x, y), (), None, not (x.weak or y.weak))[0])
                     x2 = Tensor(y)
                 elif operator and not isinstance(x2, _HOST_DATA):
                     return NotImplemented  # type: ignore[no-any-return]

@@ -29,20 +29,24 @@ writes = _Writes()
 def execute(
     op: Op, inputs: Sequence[Value], attrs: Attrs = (), device: Device | None = None, settled: bool = False
 ) -> Sequence[Value]:
-    """`settled` says that weak inputs have already been given their dtypes."""
-    for value in inputs:
-        if value.weak and not settled:
-            return execute_weak(partial(execute, settled=True), op, inputs, attrs, device)
-    if op.writes:
-        writes.count += 1
+    """`settled` says that no input is weak, or that the weak ones have been given their dtypes."""
+    if not settled:
+        for value in inputs:
+            if value.weak:
+                return execute_weak(partial(execute, settled=True), op, inputs, attrs, device)
     scope = SCOPE.get()
-    if scope.tracer is not None:
-        outputs = scope.tracer.execute(op, inputs, attrs, device)
-    elif op.split is None:
-        given = inputs if scope.staging is None else scope.staging.inputs_for(inputs, op.writes)
-        outputs = place(inputs, device, scope).execute(op, given, attrs)
+    if scope.tracer is None and not op.stateful:
+        outputs = place(inputs, device, scope).execute(op, inputs, attrs)
     else:
-        outputs = execute_split(op, inputs, attrs)
+        if op.writes:
+            writes.count += 1
+        if scope.tracer is not None:
+            outputs = scope.tracer.execute(op, inputs, attrs, device)
+        elif op.split is not None:
+            outputs = execute_split(op, inputs, attrs)
+        else:
+            given = inputs if scope.staging is None else scope.staging.inputs_for(inputs, op.writes)
+            outputs = place(inputs, device, scope).execute(op, given, attrs)
     for recorder in scope.recorders:
         recorder.record(op, inputs, attrs, outputs)
     return outputs

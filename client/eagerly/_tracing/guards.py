@@ -77,26 +77,50 @@ class Guards:
 
     def __init__(self) -> None:
         self.tensors: list[Tensor] = []
-        self._by_identity: list[Guard] = []
-        self._by_contents: list[Guard] = []
+        self._guards: list[Guard] = []
+        # While each of these functions gives its very object, only the `_slow` guards need a look.
         self._reads: list[Callable[[], Any]] = []
-        self._values: list[Any] = []
+        self._objects: list[Any] = []
+        self._slow: list[Guard] = []
 
     def add(self, guard: Guard) -> None:
-        if type(guard.value) is _Contents:
-            self._by_contents.append(guard)
-        else:
-            self._by_identity.append(guard)
-            self._values.append(guard.value)
-            self._reads.append(guard.read)
+        self._guards.append(guard)
+        checks = _identity_checks(guard)
+        if checks is None:
+            self._slow.append(guard)
+        for read, value in checks or ():
+            self._objects.append(value)
+            self._reads.append(read)
 
     def broken(self) -> Guard | None:
         """A guard that no longer holds. When nothing has changed, most are checked without running any Python."""
-        unchanged = all(map(operator.is_, map(operator.call, self._reads), self._values))
-        for guard in self._by_contents if unchanged else (*self._by_identity, *self._by_contents):
+        try:
+            unchanged = all(map(operator.is_, map(operator.call, self._reads), self._objects))
+        except (LookupError, ValueError):  # An item or a closure's variable is gone.
+            unchanged = False
+        for guard in self._slow if unchanged else self._guards:
             if not guard.holds():
                 return guard
         return None
+
+
+def _identity_checks(guard: Guard) -> list[tuple[Callable[[], Any], Any]] | None:
+    """Functions written in C, with the objects that they give while the guard holds. None if there are no such."""
+    bind, value = functools.partial, guard.value
+    read, (owner, key, *_) = getattr(guard.read, "func", None), getattr(guard.read, "args", (None, None))
+    if type(value) is _Contents:
+        # Python keeps one object for each length up to 256.
+        if type(owner) is not list or len(value.items) > 256:
+            return None
+        items = [(bind(operator.getitem, owner, at), item) for at, item in enumerate(value.items)]
+        return [(owner.__len__, len(items)), *items]
+    if read is cell_contents:
+        return [(bind(getattr, owner, "cell_contents"), value)]
+    if read is item_of and value is not MISSING and type(owner) in (list, tuple, dict):
+        return [(bind(operator.getitem, owner, key), value)]
+    if read is _own_attribute and type(own := _own_attributes(owner)) is dict and own:
+        return [(bind(getattr, owner, "__dict__"), own), (bind(own.get, key, MISSING), value)]
+    return [(guard.read, value)]
 
 
 class _Record:
@@ -197,7 +221,11 @@ class Reads:
         getter = getattr(type(owner), "__getitem__", None)
         if _is_key(key) and getter in (dict.__getitem__, list.__getitem__, tuple.__getitem__):
             if not isinstance(key, slice):
-                return self.note(owner, item_of, key, f"the item {key!r:.40}", item_of(owner, key, MISSING), update)
+                value = item_of(owner, key, MISSING)
+                if isinstance(owner, tuple):  # It cannot change.
+                    self._links[id(owner)].add(id(value))
+                    return UNKNOWN if value is MISSING else value
+                return self.note(owner, item_of, key, f"the item {key!r:.40}", value, update)
         elif isinstance(owner, np.ndarray) and (type(key) is int or _is_plain_slice(key)):
             place = key if type(key) is int else (key.start, key.stop, key.step)
             self.note(owner, _rows_of, place, "an array's contents", _rows_of(owner, place, MISSING))
@@ -275,6 +303,13 @@ def _own_attributes(owner: Any) -> Any:
 
 def _own_attribute(owner: Any, name: str, default: Any) -> Any:
     return _own_attributes(owner).get(name, default)
+
+
+def cell_contents(cell: Any, key: None, default: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return default
 
 
 def item_of(owner: Any, key: Any, default: Any) -> Any:

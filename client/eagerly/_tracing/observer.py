@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from eagerly._tracing.guards import MISSING, UNKNOWN, Guard, Guards, Reads, item_of
+from eagerly._tracing.guards import MISSING, UNKNOWN, Guard, Guards, Reads, cell_contents, item_of
 from eagerly_core.graph.frames import in_library
 
 # These and Python's own modules keep caches and counters, which say nothing about a trace.
@@ -124,14 +124,10 @@ class _Observer:
                     self.reads.from_outside(cells.values())
                 for kind, name, value in events:
                     if kind == "assigned":
-                        self.reads.assigned(cells[name], _cell_contents, None)
+                        self.reads.assigned(cells[name], cell_contents, None)
                     else:
-                        self.reads.note(cells[name], _cell_contents, None, name, value, kind == "updated")
+                        self.reads.note(cells[name], cell_contents, None, name, value, kind == "updated")
                 return
-
-
-def _cell_contents(cell: Any, key: None, default: Any) -> Any:
-    return getattr(cell, "cell_contents", default)
 
 
 def _is_users(frame: FrameType) -> bool:

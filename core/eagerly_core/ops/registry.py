@@ -156,7 +156,7 @@ class Op:
         self.kernel = kernel
         self.shape_rule = shape
         self.static = frozenset(static)
-        self.stateful = stateful or writes
+        self.stateful = stateful or writes or split is not None
         self.writes = writes
         self.differentiable, self.samples, self.split, self.on_skip = differentiable, samples, split, on_skip
         self.fresh, self.view, self.shape_only = fresh or isinstance(kernel, np.ufunc), view, shape_only

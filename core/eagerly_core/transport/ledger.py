@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.transport.outbox import Outbox
+from eagerly_core.transport.protocol import WORD_WORK
 from eagerly_protos.v1.worker_pb2 import Frame
 
 # A frame's number, its bytes, and the arrays that follow it.
@@ -30,13 +31,13 @@ class Ledger:
 
     def number(self, outbox: Outbox, fields: dict[str, Any]) -> Numbered:
         """Makes the next frame of what is in the outbox, and keeps it."""
-        fields, attached, (words, templates, values, returned), nbytes, work = outbox.load(fields)
+        attached, nbytes, words, templates, values, returned = outbox.load(fields)
         seq, ack = self.sent + 1, self.received
         frame = (seq, Frame(seq=seq, ack=ack, **fields).SerializeToString(), attached)
         # Python delivers Ctrl-C only at calls and loops, so these lines happen together or not at all.
         del outbox.code[:words], outbox.templates[:templates], outbox.values[:values], outbox.returned[:returned]
         self.sent, self._told = seq, ack
-        self.work_sent += work
+        self.work_sent += words * WORD_WORK + nbytes
         self.bytes_sent += nbytes
         self.unacked.append(frame)
         return frame

@@ -22,7 +22,7 @@ from eagerly_core.transport.framing import Attached, FrameReader
 from eagerly_core.transport.lanes import Lane, SocketLane, StreamLane
 from eagerly_core.transport.ledger import Ledger
 from eagerly_core.transport.loans import Loans
-from eagerly_core.transport.outbox import Outbox
+from eagerly_core.transport.outbox import MOST_WORDS, Outbox
 from eagerly_core.transport.reading import LONGEST_SECONDS, Reading
 from eagerly_core.transport.shared_memory import Borrower, Pool
 from eagerly_core.transport.values import copy_status, encode
@@ -109,7 +109,7 @@ class Link:
             raise _Reentered
         with self._sending:
             outbox = self.outbox
-            while outbox.is_overfull and self.error is None:
+            while len(outbox.code) > MOST_WORDS and self.error is None:
                 self._send({})
             if self.error is None and (fields or outbox.code or outbox.values or outbox.returned):
                 self._send(fields)
@@ -178,7 +178,8 @@ class Link:
                     is_reader = reading.now = reading.lately = True
                     if not self.hot:
                         self.wake()
-                    reading.read_while(pending, lane, self._read, min(timeout, LONGEST_SECONDS))
+                    seconds = timeout if timeout < LONGEST_SECONDS else LONGEST_SECONDS
+                    reading.read_while(pending, lane, self._read, seconds)
             finally:
                 if is_reader:
                     reading.now = False

@@ -57,6 +57,10 @@ class _Mapping:
         weakref.finalize(self, _libc.munmap, reserved, size + _HUGE_PAGE).atexit = False
         self.address = _map(_round_up(reserved, _HUGE_PAGE), size, protection, sharing | _MAP_FIXED, fd)
 
+    def forget_pages(self, start: int, size: int) -> None:
+        """Shared pages keep their content, but no longer count as this process's memory."""
+        _libc.madvise(self.address + start, min(size, self.size - start), mmap.MADV_DONTNEED)
+
 
 def _map(address: int | None, size: int, protection: int, flags: int, fd: int) -> int:
     mapped: int = _libc.mmap(address, size, protection, flags, fd, 0)
@@ -86,10 +90,6 @@ class Segment(_Mapping):
         for offset in range(start, end - _HUGE_PAGE + 1, _HUGE_PAGE):
             ctypes.memset(self.address + offset, 0, 1)
         _libc.madvise(self.address + start, end - start, _MADV_COLLAPSE)
-
-    def forget_pages(self, start: int, size: int) -> None:
-        """They keep their content, but no longer count as this process's memory."""
-        _libc.madvise(self.address + start, min(size, self.size - start), mmap.MADV_DONTNEED)
 
     def discard(self) -> None:
         """Frees the pages now, although borrowers still cache their mappings."""
@@ -212,8 +212,8 @@ class Pool:
 class Borrower:
     """Maps the segments that one connection lends. `returned` gets each loan's number when it ends.
 
-    With `for_users`, each loan gets a copy-on-write mapping of its own. Some libraries write to an array in spite of
-    its read-only flag, which must neither crash the process nor change the lender's tensor.
+    With `for_users`, each loan has a copy-on-write mapping to itself. Some libraries write to an array in spite of its
+    read-only flag, which must neither crash the process nor change the lender's tensor.
     """
 
     def __init__(self, returned: list[int], for_users: bool) -> None:
@@ -221,16 +221,23 @@ class Borrower:
         self._mappings: dict[int, _Mapping] = {}
 
     def borrow(self, fd: int, loan: int, offset: int, size: int) -> Array:
-        status = os.fstat(fd)
-        mapping = self._mappings.pop(status.st_ino, None) or _map_sealed(fd, status.st_size, self._for_users)
-        if not self._for_users:
-            self._mappings[status.st_ino] = mapping
-        if len(self._mappings) > _CACHED_MAPPINGS:
-            del self._mappings[next(iter(self._mappings))]
+        status, mappings, returned, private = os.fstat(fd), self._mappings, self._returned, self._for_users
+        mapping = mappings.pop(status.st_ino, None) or _map_sealed(fd, status.st_size, private)
+        if not private:
+            mappings[status.st_ino] = mapping
+        for inode in list(mappings)[:-_CACHED_MAPPINGS]:
+            mappings.pop(inode, None)
         if offset + size > mapping.size:
             raise InvalidArgumentError("an attachment lies outside its shared segment")
-        returned = self._returned
-        return np.asarray(_Window(mapping, offset, size, lambda reusable: returned.append(loan if reusable else -loan)))
+
+        def done(reusable: bool) -> None:
+            returned.append(loan if reusable else -loan)
+            if private:
+                # This drops any page that was written to, so the mapping can serve another loan.
+                mapping.forget_pages(0, mapping.size)
+                mappings[status.st_ino] = mapping
+
+        return np.asarray(_Window(mapping, offset, size, done))
 
 
 def _map_sealed(fd: int, size: int, private: bool) -> _Mapping:
