@@ -18,7 +18,7 @@ from eagerly_core.ops.registry import Op
 from eagerly_core.ops.signature import NotAllowedError
 from eagerly_core.specs import Spec, spec_of
 from eagerly_protos.v1.graph_pb2 import FunctionDef, NodeDef
-from eagerly_tensorflow.serving import all_reduce, components, ops, values, variants
+from eagerly_tensorflow.serving import all_reduce, components, fused, ops, values, variants
 from eagerly_tensorflow.serving.runtime import StockRuntime
 
 # A plan for exact shapes needs no shape rule while it runs. After this many, one plan serves all other shapes.
@@ -69,6 +69,8 @@ class Compiler(function_def.Reader):
         if proto.op in variants.OPS and (on_variants or ops.lookup(proto.op) is variants.OPS[proto.op]):
             return self._read_variant_op(proto, inputs, bound, callers)
         try:
+            if proto.op in fused.OPS:
+                return fused.translate(proto.name, proto.op, inputs, function_def.node_attrs(proto, bound))
             node, names = super().read_node(proto, inputs, bound, callers)
         except NotAllowedError as error:
             # The client has checked the node against TensorFlow's definition, so the gap is ours.
@@ -157,7 +159,7 @@ class Registered:
         if attrs not in self._components:
             compiler, name = Compiler(self._visible, self._runtime), self.definition.signature.name
             for node in self.definition.node_def:
-                if node.op not in components.OPS and node.op not in self._visible:
+                if not any(node.op in known for known in (components.OPS, fused.OPS, self._visible)):
                     ops.lookup(node.op)  # Refused before any other node has had an effect.
             self._components[attrs] = components.Component(
                 self.definition, functools.partial(compiler.block_plan, name, attrs)

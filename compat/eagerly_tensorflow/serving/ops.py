@@ -18,8 +18,6 @@ from eagerly_tensorflow.serving.runtime import StockRuntime
 
 Bind: TypeAlias = Callable[[Mapping[str, Any], Any], Kernel]
 
-# TensorFlow's optimiser writes these. Every other op that starts with `_` is plumbing of our own.
-_REWRITTEN = ("_Fused", "_Mkl", "_UnaryOpsComposition")
 # Ours count a negative index from the end. TensorFlow's refuse it.
 _INDEXED = ("GatherNd", "GatherV2", "ResourceGather", "ResourceScatter", "ScatterNd", "TensorScatter")
 # What reaches a variable's task when the client writes the checkpoint. A read of ours never copies.
@@ -92,7 +90,7 @@ def served() -> dict[str, Op]:
     table = {"_EagerConst": identity, "Snapshot": identity, **variants.OPS}
     table |= {op.name: op for op in (all_reduce.OP, *_FOR_CHECKPOINTS)}
     for op in BUILT_IN:
-        if not op.name.startswith("_") or op.name.startswith(_REWRITTEN):
+        if not op.name.startswith("_"):  # The others are internal to eagerly.
             if op.signature.inputs and op.signature.inputs[0].dtype is dtypes.resource:
                 op = _at_its_variable(op)
             table[op.name] = _without_negative_indices(op) if op.name.startswith(_INDEXED) else op

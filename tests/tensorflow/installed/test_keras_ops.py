@@ -11,10 +11,12 @@ from tensorflow.python.eager import context
 from tensorflow.python.framework import op_callbacks
 
 import eagerly as eg
+import fused_samples
 from eagerly_core import dtypes
 from eagerly_core.ops import attrs as attr_kinds
 from eagerly_core.ops import registry
 from eagerly_protos.v1.graph_pb2 import AttrValue
+from eagerly_tensorflow.serving import fused
 
 RNG = np.random.default_rng()
 
@@ -92,6 +94,8 @@ each_model = pytest.mark.parametrize("build", [dense, convolutional, volumes, at
 
 def run(name, inputs, attrs):
     """Our op on flat inputs, as TensorFlow lists them."""
+    if name in fused.OPS:
+        return list(fused_samples.run(name, inputs, attrs).values())
     signature = registry.lookup(name).signature
     attrs = {key: value for key, value in attrs.items() if not key.startswith("_")}
     complete = signature.complete(attrs.items(), [x.dtype for x in inputs])

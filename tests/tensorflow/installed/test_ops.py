@@ -7,9 +7,11 @@ from tensorflow.core.framework import attr_value_pb2, op_def_pb2
 from tensorflow.python.framework import op_def_registry
 
 import eagerly as eg
+import fused_samples
 from eagerly_core import dtypes
 from eagerly_core.ops import attrs as attr_kinds
 from eagerly_core.ops import registry
+from eagerly_tensorflow.serving import fused
 
 SHARED = [op for op in registry.all_ops() if op_def_registry.get(op.name) is not None]
 # Outputs whose columns or rows have an arbitrary sign, and those that are private to oneDNN.
@@ -54,15 +56,15 @@ def test_definitions_agree(op):
             assert defaults[attr.name] == attr.default_value, attr.name
 
 
-def in_tensorflow(op, inputs, attrs):
+def in_tensorflow(name, inputs, attrs):
     """Runs one node in a graph that is not optimised, which also reaches the ops that have no Python wrapper."""
+    kinds = {attr.name: attr.type for attr in op_def_registry.get(name).attr}
     protos = {
-        name: attr_value_pb2.AttrValue.FromString(
-            attr_kinds.to_proto(value, op.signature.attrs[name].kind).SerializeToString()
-        )
-        for name, value in attrs.items()
+        key: attr_value_pb2.AttrValue.FromString(attr_kinds.to_proto(value, kinds[key]).SerializeToString())
+        for key, value in attrs.items()
+        if key not in ADDED_ATTRS.get(name, ())
     }
-    if op.name.startswith("_Mkl") and op.name not in (
+    if name.startswith("_Mkl") and name not in (
         "_MklSwish",
         "_MklLayerNorm",
         "_MklFusedMish",
@@ -70,7 +72,7 @@ def in_tensorflow(op, inputs, attrs):
     ):
         protos["_kernel"] = attr_value_pb2.AttrValue(s=b"MklNameChangeOp")
     with tf.Graph().as_default() as graph:
-        node = graph._create_op_internal(op.name, [tf.constant(x) for x in inputs], attrs=protos, name="node")
+        node = graph._create_op_internal(name, [tf.constant(x) for x in inputs], attrs=protos, name="node")
         config = tf.compat.v1.ConfigProto()
         config.graph_options.rewrite_options.disable_meta_optimizer = True
         with tf.compat.v1.Session(config=config) as session:
@@ -90,20 +92,23 @@ def assert_same(op, inputs, attrs):
     watcher = Watcher()
     ours = getattr(watcher, op.name)(*inputs, **attrs)
     ours = [each.numpy() for each in ([ours] if op.signature.has_one_output else ours)]
-    theirs = in_tensorflow(op, watcher.inputs, watcher.attrs)
+    assert_equal_outputs(op.name, ours, in_tensorflow(op.name, watcher.inputs, watcher.attrs))
+
+
+def assert_equal_outputs(name, ours, theirs):
     assert len(ours) == len(theirs)
-    for found, expected in list(zip(ours, theirs, strict=True))[: PRIVATE_OUTPUTS.get(op.name)]:
+    for found, expected in list(zip(ours, theirs, strict=True))[: PRIVATE_OUTPUTS.get(name)]:
         expected = np.asarray(expected, object if found.dtype == object else None)
         if found.dtype not in dtypes.INEXACT:
             np.testing.assert_array_equal(found, expected, strict=True)
             continue
-        if op.name in UP_TO_SIGN:
+        if name in UP_TO_SIGN:
             found, expected = abs(found), abs(expected)
         tolerance = 1e-9 if found.real.dtype == np.float64 else 1e-5
         np.testing.assert_allclose(found, expected, tolerance, tolerance, strict=True)
 
 
-@pytest.mark.parametrize("op", [op for op in SHARED if op.samples() and op.name not in NEEDS_PRIVATE_INPUT], ids=str)
+@pytest.mark.parametrize("op", [op for op in SHARED if op.samples()], ids=str)
 def test_results_on_samples_agree(op):
     compared = 0
     for sample in [*op.samples(), *FURTHER_SAMPLES.get(op.name, ())]:
@@ -116,6 +121,30 @@ def test_results_on_samples_agree(op):
             if op.name not in MORE_LENIENT:
                 raise
     assert compared
+
+
+@pytest.mark.parametrize("name", sorted(fused.OPS))
+def test_the_optimisers_ops_agree_on_samples(name):
+    definition = op_def_registry.get(name)
+    for sample in fused_samples.SAMPLES[name]:
+        inputs = fused_samples.flat_inputs(sample)
+        # Attrs that the sample leaves out take each side's own default.
+        ours = fused_samples.run(name, inputs, sample.attrs)
+        assert list(ours) == [f"{arg.name}:0" for arg in definition.output_arg]
+        if name not in NEEDS_PRIVATE_INPUT:
+            theirs = in_tensorflow(name, inputs, implied_attrs(definition, sample) | sample.attrs)
+            assert_equal_outputs(name, list(ours.values()), theirs)
+
+
+def implied_attrs(definition, sample):
+    """The dtypes and lengths that the sample's inputs give."""
+    attrs = {"T": dtypes.float32}
+    for arg, given in zip(definition.input_arg, sample.inputs, strict=False):
+        kinds = [x.dtype for x in fused_samples.flat_inputs(registry.Sample(given))]
+        attrs |= {arg.number_attr: len(kinds), arg.type_list_attr: kinds, arg.type_attr: kinds and kinds[0]}
+        if arg.name == "args":
+            attrs["num_args"] = len(kinds)
+    return {key: value for key, value in attrs.items() if key}
 
 
 @pytest.mark.parametrize("alignment", [{}, {"align_corners": True}, {"half_pixel_centers": True}], ids=str)

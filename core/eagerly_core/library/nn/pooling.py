@@ -92,9 +92,6 @@ def _gradient_to(chosen: Callable[[Windows, Array], Iterator[Array]]) -> Kernel:
     return kernel
 
 
-gradient_to_first_maximum = _gradient_to(_winners)
-
-
 def _max_pool_grad_grad_shape(images: Spec, pooled: Spec, dx: Spec, **attrs: Any) -> Shape:
     return _pooled_shape(Spec(images.dtype, merge_shapes(images.shape, dx.shape)), **attrs)
 
