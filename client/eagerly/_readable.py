@@ -60,13 +60,18 @@ class Readable(HasValue):
         if self.dtype == dtypes.bool_ and dtype is not None and np.dtype(dtype) == np.intp:
             # This is how pandas reads `iloc[mask]`, and it would pick rows 0 and 1.
             raise TypeError("a bool tensor cannot stand for positions or ints; pass its numpy(), or use astype")
-        value = self._value
-        if is_recorded(value):
+        return np.array(self._constant().numpy(), dtype, copy=copy)
+
+    def _constant(self) -> "Readable":
+        """The value as of now, for a conversion that other code may make unasked, as `math.sin(x)` does."""
+        held = _Held()
+        held._value = self._value
+        if is_recorded(held._value):
             raise FailedPreconditionError(
-                "NumPy cannot take this tensor, since a tape is recording it and its gradient would be lost; "
-                "use eagerly's functions, or pass numpy() or eg.stop_gradient of it to treat it as a constant"
+                "a tape is recording this tensor, and its gradient would be lost in a float or a NumPy array; use "
+                "eagerly's functions, or take its item() or numpy() to treat it as a constant"
             )
-        return np.array(_fetched(value, _readable(value).backend.download(value)), dtype, copy=copy)
+        return held
 
     def __dlpack__(
         self, /, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
@@ -87,10 +92,13 @@ class Readable(HasValue):
         return int(self.item())
 
     def __float__(self) -> float:
-        return float(self.item())
+        return float(self._constant().item())
 
     def __complex__(self) -> complex:
-        return complex(self.item())
+        return complex(self._constant().item())
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self._constant().item(), digits)
 
     def __index__(self) -> int:
         if self.dtype not in dtypes.INTEGER or self.shape not in ((), None):
@@ -99,6 +107,10 @@ class Readable(HasValue):
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else str(self)
+
+
+class _Held(Readable):
+    __slots__ = ("_value",)
 
 
 def is_recorded(value: Value) -> bool:

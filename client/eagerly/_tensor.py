@@ -29,7 +29,19 @@ from eagerly._runtime.dispatch import execute
 from eagerly._runtime.literals import literal
 from eagerly._runtime.local import LITERALS
 from eagerly._runtime.scope import SCOPE
-from eagerly._views import Family, Index, Path, Reshape, Step, Transpose, index_step, paths_to, replace, stays_a_view
+from eagerly._views import (
+    CHANGING,
+    Family,
+    Index,
+    Path,
+    Reshape,
+    Step,
+    Transpose,
+    index_step,
+    paths_to,
+    replace,
+    stays_a_view,
+)
 from eagerly_core import built_in, dtypes  # noqa: F401
 from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import InvalidArgumentError
@@ -77,7 +89,7 @@ def binary_function(name: str, op_name: str, *, reflected: bool = False, operato
                 x1 = Tensor(x)
             promotion = Promotion((x2, x1) if reflected else (x1, x2), inexact)
             dtype = promotion.dtype
-            wide = dtype if scales and dtype == dtypes.float32 else promotion.exact_dtype(weak_too=compares)
+            wide = dtype if scales and dtype == dtypes.float32 else promotion.exact_dtype(weak_too=True)
             (result,) = execute(op, promotion.values(wide))
             return Tensor(result if compares else cast_value(result, dtype))
         except InvalidArgumentError as error:
@@ -317,12 +329,13 @@ class Tensor(Writable):
         self._views: weakref.ref[Family] | None = None
 
     def _view(self, part: Value, step: Step) -> "Tensor":
-        family = None if self._views is None else self._views()
-        if family is None:
-            family = Family(self, self._value.spec.shape)
-            self._views = weakref.ref(family)
-        else:
-            family.keep(None, self._value)
+        with CHANGING:
+            family = None if self._views is None else self._views()
+            if family is None:
+                family = Family(self, self._value.spec.shape)
+                self._views = weakref.ref(family)
+            else:
+                family.keep(None, self._value)
         return View(part, family, Path(step, family.base, None))
 
     def _write(self, write: Write) -> None:
@@ -433,6 +446,18 @@ class View(Tensor):
         if self._path.source() is not whole or type(step) is not Index or step.given is not key:
             return False
         return not self._writes_to_variable or self._written_at == dispatch.writes.count
+
+
+class ReadOnly(Tensor):
+    """A copy, in a place where NumPy gives a view. A write to it would be lost, and so is refused."""
+
+    __slots__ = ()
+
+    def _view(self, part: Value, step: Step) -> Tensor:
+        return ReadOnly(part)
+
+    def _write(self, write: Write) -> None:
+        raise InvalidArgumentError("this tensor is read-only; write to its source by index, or to a copy of it")
 
 
 class Element(Tensor):

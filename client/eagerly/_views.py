@@ -8,6 +8,8 @@ theirs again when they are next used. A program that never writes runs no extra 
 import contextlib
 import functools
 import operator
+import os
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -26,6 +28,10 @@ from eagerly_core.library.arranging.shapes import reshape, shape_, transpose
 from eagerly_core.ops.attrs import Attrs
 from eagerly_core.ops.registry import Op
 from eagerly_core.specs import Shape
+
+# Held for the few steps in which a base and its family change together, and never while an op runs.
+CHANGING = threading.RLock()
+os.register_at_fork(after_in_child=CHANGING._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class Index(NamedTuple):
@@ -177,15 +183,16 @@ def replace(storage: Storage, change: Callable[[Value], Value]) -> None:
     """Gives a storage the value that `change` makes of its present one."""
     tracer = SCOPE.get().tracer
     while True:
-        before = storage._value
+        with CHANGING:
+            before = storage._value
         if tracer is not None:
             tracer.will_write(storage, before)
         after = change(before)
         after.weak = before.weak
         # Threads may fill different parts of one tensor. If another wrote meanwhile, this write is made again on top.
-        if storage._value is before:
-            storage._assign(after)
-            return
+        with CHANGING:
+            if storage._value is before:
+                return storage._assign(after)
 
 
 class Family:
@@ -211,10 +218,11 @@ class Family:
 
     def keep(self, path: Path | None, held: Value) -> None:
         """Starts to keep the base's value. Until now there was one view, which has this path and value."""
-        if not self.keeps:
-            base = self.base()
-            self._value, self.start = (held, path) if base is None else (base._value, None)
-            self.keeps = True
+        with CHANGING:
+            if not self.keeps:
+                base = self.base()
+                self._value, self.start = (held, path) if base is None else (base._value, None)
+                self.keeps = True
 
     def _assign(self, value: Value) -> None:
         scope = SCOPE.get()
@@ -256,10 +264,11 @@ class Family:
         with beside(self._value):
             base = self.base()
             replace(self if base is None else base, change_base)
-        for known, part in zip(reversed(views), reversed(parts), strict=False):
-            if known is not None and parts[0] is self._value:
-                part.weak = self._value.weak
-                known._held, known._seen = part, self.last_write
+        with CHANGING:
+            for known, part in zip(reversed(views), reversed(parts), strict=False):
+                if known is not None and parts[0] is self._value:
+                    part.weak = self._value.weak
+                    known._held, known._seen = part, self.last_write
 
 
 def beside(value: Value) -> contextlib.AbstractContextManager[None]:

@@ -29,7 +29,7 @@ where(m>1,m,0) clip(m,0,1) clip(m,max=1) full_like(m,2) empty_like(m)[:0] astype
 searchsorted(np.sort(m[0]),m) take_along_axis(m,np.argsort(m),1) bincount(np.argmax(m,0)) cumulative_sum(m,axis=0)
 cumulative_prod(m,axis=1) linalg.solve(m,M) linalg.norm(m,1) linalg.norm(m,axis=0) linalg.norm(m,2,(1,0),True)
 linalg.matrix_power(m,2) linalg.eigh(m)[0] linalg.svd(m)[1] linalg.qr(m)[1]**2 add.reduce(m) maximum.reduce(m,axis=1)
-meshgrid(m[0],m[1]) multiply.accumulate(m) subtract.outer(m[0],m)
+hsplit(m,3) vsplit(m,[1]) meshgrid(m[0],m[1]) multiply.accumulate(m) subtract.outer(m[0],m)
 """.split()  # noqa: SIM905
 QUESTIONS = [np.shape, np.ndim, np.size, np.iscomplexobj, np.isrealobj, np.result_type]
 
@@ -104,8 +104,10 @@ def test_a_tape_lets_numpy_ask_questions_but_not_take_the_elements(device):
     v, array = eg.Variable(M), np.zeros((3, 3))
     with eg.GradientTape():
         assert np.allclose(v * 1, M)
-        with pytest.raises(FailedPreconditionError, match="gradient would be lost"):
-            np.array([v * 1])
+        for convert in (np.array, np.float64, math.sin, array.fill, lambda x: array.__setitem__((0, 0), x)):
+            with pytest.raises((FailedPreconditionError, ValueError)) as caught:
+                convert(v[0, 0])
+            assert "gradient would be lost" in str(caught.value.__cause__ or caught.value)
         with pytest.raises(UnimplementedError, match="lose its gradient"):
             array += v
     assert not array.any()
@@ -160,3 +162,23 @@ def test_pandas_writes_a_scalars_value_and_never_takes_a_mask_for_positions(devi
         table.iloc[mask]
     assert table.iloc[mask.numpy()]["n"].tolist() == table.iloc[eg.asarray([2])]["n"].tolist() == [7]
     assert (table["n"] + eg.arange(3)).tolist() == [5, 7, 9]
+
+
+METHODS = """sum(0) mean() std(ddof=1) var(1) min() max(0) argmin() argmax(1) prod() any() all(0) cumsum()
+astype(int) copy() clip(0,1) round(1) dot(M) ravel() flatten() squeeze()
+transpose() transpose(1,0) swapaxes(0,1) real imag""".split()  # noqa: SIM905
+
+
+@pytest.mark.parametrize("hold", [eg.asarray, eg.Variable])
+def test_tensors_and_variables_have_numpys_methods(hold, device):
+    m = hold(M)
+    for call in METHODS:
+        assert_same(eval(f"m.{call}"), eval(f"M.{call}"), device)
+    assert (m.tolist(), m.nbytes, round(np.mean(m), 2)) == (M.tolist(), M.nbytes, round(M.mean(), 2))
+
+
+def test_a_write_that_numpy_would_pass_on_and_eagerly_cannot_is_refused():
+    t = eg.zeros((2, 2), dtype=eg.complex64)
+    for part in (np.einsum("ii->i", t), np.diagonal(t), t.real[0], np.broadcast_to(t, (1, 2, 2))):
+        with pytest.raises(eg.errors.InvalidArgumentError, match="read-only"):
+            part[...] += 1

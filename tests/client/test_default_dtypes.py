@@ -19,6 +19,7 @@ EXACT = {
     "days": (lambda t: eg.floor((t + 6339) / 86400), 19675),
     "offset": (lambda t: t + 0.5, SECONDS + 0.5),
     "difference from float32": (lambda t: t - eg.asarray([1.7e9], dtype=eg.float32), 60),
+    "weak minus float32": (lambda t: t / 1 - eg.asarray(1700000000.0), 60),
     "mean": (lambda t: eg.mean(eg.concat([t, t + 2])), SECONDS + 1),
     "where": (lambda t: eg.where(t > 0, t, 0.5), SECONDS),
     "where of numbers": (lambda t: eg.where(t > 0, 1700000001.0, 0), 1700000001),
@@ -102,3 +103,9 @@ def test_libraries_get_a_namespace_with_numpys_defaults():
     assert {each.dtype for each in made} == {xp.__array_namespace_info__().default_dtypes()["real floating"]}
     assert [each.dtype for each in (made[0], xp.arange(2), xp.full(1, 1))] == [eg.float64, eg.int64, eg.int64]
     assert xp.sum is eg.sum
+
+
+def test_a_saved_weak_tensor_is_restored_into_a_float32_variable(tmp_path):
+    eg.checkpoint.save(tmp_path / "run", {"accuracy": eg.asarray(1) / 2})
+    eg.checkpoint.restore(tmp_path / "run", {"accuracy": (accuracy := eg.Variable(0.0))})
+    assert accuracy.item() == 0.5

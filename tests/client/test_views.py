@@ -4,7 +4,7 @@ import ctypes
 import operator
 import random
 import sys
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -217,17 +217,32 @@ def flip_twice_and_bump(v):
 
 
 @pytest.mark.parametrize("bump", [bump_element, bump_row, bump_listed, bump_nested, flip_twice_and_bump])
-def test_an_in_place_update_of_a_variable_is_atomic(bump, device, request):
-    previous = sys.getswitchinterval()
-    request.addfinalizer(lambda: sys.setswitchinterval(previous))
-    sys.setswitchinterval(1e-5)
+def test_an_in_place_update_of_a_variable_is_atomic(bump, device):
     v = eg.Variable(np.zeros((2, 2), np.int64))
-    threads = [threading.Thread(target=lambda: [bump(v) for _ in range(300)]) for _ in range(4)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
+    in_four_threads(lambda _: bump(v), 300)
     assert v[0, 0].item() == 1200
+
+
+def test_threads_that_write_different_parts_of_a_tensor_lose_nothing():
+    t = eg.zeros((4, 2))
+
+    def bump(at):
+        t[at, 0] += 1
+        row = t[at]
+        row += 1
+
+    in_four_threads(bump, 500)
+    assert t.tolist() == [[1000, 500]] * 4
+
+
+def in_four_threads(work, times):
+    previous = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(lambda at: [work(at) for _ in range(times)], range(4)))
+    finally:
+        sys.setswitchinterval(previous)
 
 
 def test_a_gradient_is_for_the_value_that_was_watched(device):

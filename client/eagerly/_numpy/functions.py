@@ -16,7 +16,7 @@ from eagerly._math.manipulation import flattened
 from eagerly._numpy.namespace import awaited
 from eagerly._numpy.ufuncs import floating
 from eagerly._runtime.scope import SCOPE
-from eagerly._tensor import Operand, Tensor
+from eagerly._tensor import Operand, ReadOnly, Tensor
 from eagerly_core import dtypes
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
@@ -37,6 +37,10 @@ def _as(*numpys: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 def _require(condition: bool) -> None:
     if not condition:
         raise Lacking
+
+
+def _read_only(x: Tensor) -> Tensor:
+    return ReadOnly(x._value)
 
 
 def _along(a: Any, axis: int | None) -> tuple[Tensor, int]:
@@ -169,6 +173,16 @@ def _dot(a: Any, b: Any) -> Any:
     return eg.matmul(a, b) if np.ndim(b) <= 2 else eg.tensordot(a, b, axes=((-1,), (-2,)))
 
 
+@_as(np.einsum)
+def _einsum(equation: Any, *operands: Any, optimize: Any = None) -> Tensor:
+    _require(isinstance(equation, str))
+    result = einsum(equation, *operands)
+    given, _, kept = equation.partition("->")
+    # NumPy gives a view if there is nothing to multiply or to sum.
+    is_view = len(operands) == 1 and (set(given) <= {*kept, " "} or result.ndim == operands[0].ndim)
+    return _read_only(result) if is_view else result
+
+
 @_as(np.inner)
 def _inner(a: Any, b: Any) -> Any:
     return eg.multiply(a, b) if 0 in (np.ndim(a), np.ndim(b)) else eg.tensordot(a, b, axes=((-1,), (-1,)))
@@ -188,7 +202,7 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
 @_as(np.diag)
 def _diag(v: Any, k: int = 0) -> Tensor:
     if v.ndim == 2:
-        return linalg.diagonal(v, offset=k)
+        return _read_only(linalg.diagonal(v, offset=k))
     _require(v.ndim == 1 and k == 0 and v.size is not None)
     return eg.where(eg.eye(v.size, dtype=dtypes.bool_, device=v.device), v, False)
 
@@ -288,12 +302,12 @@ FUNCTIONS |= {
     np.ones_like: _like(eg.ones_like),
     np.empty_like: _like(eg.empty_like),
     np.full_like: lambda a, fill_value, dtype=None: eg.full_like(a, fill_value, dtype=dtype),
-    np.real: lambda val: eg.real(val) if val.dtype in dtypes.COMPLEX else val,
-    np.imag: lambda val: eg.imag(val) if val.dtype in dtypes.COMPLEX else eg.zeros_like(val),
+    np.real: lambda val: _read_only(eg.real(val)) if val.dtype in dtypes.COMPLEX else val,
+    np.imag: lambda val: _read_only(eg.imag(val)) if val.dtype in dtypes.COMPLEX else eg.zeros_like(val),
     np.expand_dims: lambda a, axis: eg.expand_dims(a, axis),
     np.moveaxis: lambda a, source, destination: eg.moveaxis(a, source, destination),
     np.matrix_transpose: eg.matrix_transpose,
-    np.broadcast_to: lambda array, shape: eg.broadcast_to(array, shape),
+    np.broadcast_to: lambda array, shape: _read_only(eg.broadcast_to(array, shape)),
     np.broadcast_arrays: eg.broadcast_arrays,
     np.meshgrid: eg.meshgrid,
     np.atleast_1d: lambda a: _at_least(1, a),
@@ -323,9 +337,10 @@ FUNCTIONS |= {
     np.outer: lambda a, b: linalg.outer(flattened(tensor(a)), flattened(tensor(b))),
     np.vdot: lambda a, b: eg.vecdot(flattened(tensor(a)), flattened(tensor(b))),
     np.tensordot: lambda a, b, axes=2: eg.tensordot(a, b, axes=axes),
-    np.einsum: einsum,
+    np.hsplit: lambda ary, indices_or_sections: _split(ary, indices_or_sections, min(ary.ndim - 1, 1)),
+    np.vsplit: lambda ary, indices_or_sections: _split(ary, indices_or_sections),
     np.trace: _on_matrices(linalg.trace),
-    np.diagonal: _on_matrices(linalg.diagonal),
+    np.diagonal: _on_matrices(lambda x, offset: _read_only(linalg.diagonal(x, offset=offset))),
     np.linalg.solve: _of_floats(awaited(linalg.solve), count=2),
     np.linalg.inv: _of_floats(awaited(linalg.inv)),
     np.linalg.cholesky: _of_floats(awaited(linalg.cholesky)),

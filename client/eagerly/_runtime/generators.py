@@ -24,7 +24,7 @@ class GeneratorBlock:
     def __init__(self, frame: FrameType, changes: dict[str, Any]) -> None:
         self.changes = changes
         self._frame: Any = frame
-        self._starter = frame.f_back if _yields_once(frame.f_code) else None
+        self._starter = _outermost(frame).f_back if _yields_once(frame.f_code) else None
 
     def open(self) -> None:
         open_blocks.setdefault(self._frame, []).append(self)
@@ -38,18 +38,32 @@ class GeneratorBlock:
     @property
     def is_set_up(self) -> bool:
         """Whether the generator has only one yield, and the function that ran it to there has returned."""
-        starter = self._starter
-        return starter is not None and dis.opname[starter.f_code.co_code[starter.f_lasti]].startswith("RETURN")
+        return self._starter is not None and _doing(self._starter).startswith("RETURN")
 
 
 def generator_block(frame: FrameType, changes: dict[str, Any]) -> GeneratorBlock | None:
     """The block, if the `with` statement that led to `frame` is in a generator."""
-    while frame.f_back is not None and (
-        frame.f_code.co_name in _ENTERING
-        or (frame.f_code.co_flags & _GENERATOR and frame.f_back.f_code.co_name in _ENTERING)
-    ):
-        frame = frame.f_back
+    while (driver := _outermost(frame).f_back) is not None:
+        is_manager = frame.f_code.co_flags & _GENERATOR and driver.f_code.co_name in _ENTERING
+        if not is_manager and frame.f_code.co_name not in _ENTERING:
+            break
+        frame = driver
     return GeneratorBlock(frame, changes) if frame.f_code.co_flags & _GENERATOR else None
+
+
+def _outermost(frame: FrameType) -> FrameType:
+    """The generator that leads to this frame by `yield from`, or else the frame itself."""
+    while frame.f_code.co_flags & inspect.CO_GENERATOR and frame.f_back and _doing(frame.f_back) == "SEND":
+        frame = frame.f_back
+    return frame
+
+
+def _doing(frame: FrameType) -> str:
+    """The name of the instruction that a frame is running, or ran last."""
+    at = frame.f_lasti
+    while at > 0 and dis.opname[frame.f_code.co_code[at]] == "CACHE":
+        at -= 2
+    return dis.opname[frame.f_code.co_code[at]]
 
 
 def blocks_that_hold(entered_here: list[GeneratorBlock]) -> list[GeneratorBlock]:

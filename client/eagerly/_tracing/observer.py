@@ -9,15 +9,19 @@ import contextlib
 import dis
 import functools
 import gc
+import operator
 import os
 import sys
 import types
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from eagerly._tracing.guards import MISSING, UNKNOWN, Guard, Guards, Reads, cell_contents, item_of
+from eagerly._tracing.guards import MISSING, UNKNOWN, Guard, Guards, cell_contents, item_of
+from eagerly._tracing.reads import Getter, Reads
 from eagerly_core.graph.frames import in_library
+
+T = TypeVar("T")
 
 # These and Python's own modules keep caches and counters, which say nothing about a trace.
 _NOT_THE_USERS = {"eagerly", "eagerly_core", "eagerly_server", "ml_dtypes", "numpy"}
@@ -54,6 +58,18 @@ def _instructions(code: CodeType, filename: str) -> dict[int, _Instruction]:
             update = each.positions in stored and name in ("LOAD_ATTR", "LOAD_DEREF", "LOAD_GLOBAL", "BINARY_SUBSCR")
             following = found[each.offset] = _Instruction(name, each.argval, update, each.offset)
     return found
+
+
+def unobserved(function: Callable[..., T], *arguments: Any) -> T:
+    """Calls library code that cannot lead back to the user's. Python 3.11 runs it twice as fast without the hook."""
+    hook = sys.gettrace()
+    if sys.version_info >= (3, 12) or getattr(getattr(hook, "__self__", None), "previous", True) is not None:
+        return function(*arguments)
+    sys.settrace(None)
+    try:
+        return function(*arguments)
+    finally:
+        sys.settrace(hook)
 
 
 @contextlib.contextmanager
@@ -192,12 +208,24 @@ class _Frame:
             push(slice(*bounds[::-1]) if name == "BUILD_SLICE" else reads.item(self._pop(), slice(*bounds[::-1])))
         elif name == "IMPORT_NAME":
             self._use_all()
-            push(sys.modules.get(argument, UNKNOWN))
+            self._stack.append(sys.modules.get(argument, UNKNOWN))
             reads.from_outside(self._stack)
         elif name == "IMPORT_FROM" and self._stack:
             push(reads.attribute(self._stack[-1], argument))
+        elif name == "CONTAINS_OP" and self._stack and type(self._stack[-1]) is dict:
+            owner = self._pop()
+            reads.item(owner, self._pop())
+        elif name == "MATCH_CLASS":
+            named, kind = self._pop(), self._pop()
+            self._use_all()
+            for attribute in (
+                *getattr(kind, "__match_args__", ())[:argument],
+                *(named if type(named) is tuple else ()),
+            ):
+                reads.attribute(UNKNOWN, attribute)
         elif name == "STORE_FAST":
-            self._pop()
+            if type(value := self._pop()) is Getter:
+                reads.use(value.owner)
         else:
             if name == "STORE_ATTR":
                 reads.assigned(self._pop(), getattr, argument)
@@ -220,13 +248,20 @@ class _Frame:
             self._stack.append(UNKNOWN if value is MISSING or (update and isinstance(value, list)) else value)
 
     def _use_all(self) -> None:
-        stack = self._stack
-        for at, value in enumerate(stack):
-            self._reads.use(value)
-            if any(value is each for each in _BY_NAME) and at + 1 < len(stack):
-                owner, name = [*stack[at + 1 : at + 3], None][:2]
-                if type(name) is str and self._last is not None and "CALL" in self._last.name:
-                    self._reads.use(self._reads.attribute(owner, name))
+        """A few calls are known to read less than all that they are given, or to read attributes by name."""
+        reads, stack, self._stack = self._reads, self._stack, []
+        is_call = self._last is not None and "CALL" in self._last.name
+        while stack:
+            value = stack.pop(0)
+            first, second = [*stack, UNKNOWN, UNKNOWN][:2]
+            if value is len and is_call and len(stack) == 1 and reads.length(first):
+                return
+            if type(value) is Getter:
+                reads.use(reads.item(value.owner, first) if is_call else value.owner)
+                continue
+            reads.use(value)
+            if any(value is each for each in _BY_NAME) or type(value) is operator.attrgetter:
+                if type(second) is str and is_call:
+                    reads.use(reads.attribute(first, second))
                 else:
-                    self._reads.all_attributes(owner)
-        stack.clear()
+                    reads.all_attributes(first)

@@ -11,6 +11,7 @@ from eagerly._runtime.composite import Layout, is_composite
 from eagerly._runtime.placement import transfer
 from eagerly._runtime.scope import SCOPE, Recorder, Scope, scoped
 from eagerly._tracing.guards import Guard, Guards
+from eagerly._tracing.observer import unobserved
 from eagerly._tracing.sites import CALLER, CALLERS_GUARD, CallersDevices, Request, Site, Sites, leaked
 from eagerly._views import Storage
 from eagerly_core.dtypes import resource
@@ -119,6 +120,9 @@ class Trace(Recorder):
         if backend.is_composite:
             return backend.execute(op, inputs, attrs)
         own = [self.own(transfer(each, backend) if each.backend.is_composite else each) for each in inputs]
+        return unobserved(self._add_op, op, own, attrs, device, scope)
+
+    def _add_op(self, op: Op, own: list[Value], attrs: Attrs, device: Device | None, scope: Scope) -> list[Value]:
         if op is identity and (content := own[0].backend.peek(own[0])) is not None:
             node, own = ir.constant(self._name("Const"), content), []
         else:
@@ -205,6 +209,10 @@ class Trace(Recorder):
                 source.consumer = site
         outputs = [Value(edge.spec, sites[edge.port] if sites else site, (self._token, edge)) for edge in node.outputs]
         self._segment.nodes.append(node)
+        if len(self._segment.nodes) > ir.MOST_NODES:
+            raise InvalidArgumentError(
+                f"{self.name} has more than {ir.MOST_NODES} ops; write its long loop with eg.while_loop"
+            )
         if node.stateful:
             self._segment.effects.extend(value for value in outputs if value.spec.held is None)
         return outputs

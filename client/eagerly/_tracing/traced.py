@@ -205,6 +205,11 @@ class Traced:
             return Concrete(self._name, code, values, specs, guarded=True)
         except composite.OpaqueValue:
             return None
+        except RecursionError as error:
+            raise InvalidArgumentError(
+                f"tracing {self._name} passed Python's recursion limit: its calls nest too deeply, or call themselves "
+                "without end, as they do if only an eg.cond stops them; use eg.while_loop"
+            ) from error
 
     def _warn_if_retracing(self, changed: str | None) -> None:
         self._traced_at.append(self._calls)

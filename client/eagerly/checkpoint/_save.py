@@ -154,10 +154,11 @@ def _parts(name: str, leaf: Any) -> list[tuple[Place, list[Value]]]:
     if blocks is not None:
         return [(Place(name, rows, leaf.shape if rows else ()), handles) for rows, handles, _ in blocks]
     if isinstance(leaf, Operand):
-        values = _state.members(name, leaf._value)
+        value = leaf._value
+        values = _state.members(name, value)
         if len(values) > 1 or leaf.dtype is dtypes.resource:
             raise InvalidArgumentError(f"{name!r} is not one value; save a variable, or unpack a parallel tensor")
-        return [(Place(name), values)]
+        return [(Place(name, widened=value.weak), values)]
     if isinstance(leaf, _state.Setting):
         leaf = np.array(getattr(leaf.optimizer, leaf.name))
     try:

@@ -418,6 +418,8 @@ def test_a_generators_block_holds_for_it_and_not_for_its_reader(ctx):
     assert [str(each.device) for each in (next(source), eg.ones(1))] == [T1, LOCAL]
     with on(T1):
         assert str(eg.ones(1).device) == T1
+    with contextlib.contextmanager(lambda: (yield from single()))():
+        assert str(eg.ones(1).device) == T1
 
 
 async def test_an_async_generators_block_does_not_hold_for_its_reader(ctx):

@@ -1,12 +1,17 @@
 """A traced function is traced again when something that it read has changed, and only then."""
 
+import array
 import collections
+import contextvars
 import copy
 import dataclasses
 import functools
+import operator
 import random
 import sys
+import threading
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -64,6 +69,34 @@ def scale_item(owner):
     owner["scale"] = 3.0
 
 
+def cached_dict():
+    return functools.lru_cache(maxsize=2)(lambda: {"scale": 2.0})
+
+
+def matched(owner, x):
+    match owner:
+        case Plain():
+            return x
+        case Settings(scale):
+            return x * scale
+
+
+def local():
+    made = threading.local()
+    made.scale = 2.0
+    return made
+
+
+def proxied():
+    return (items := {"scale": 2.0}), types.MappingProxyType(items)
+
+
+def ordered():
+    return collections.OrderedDict(a=2.0, b=3.0)
+
+
+GET_SCALE = operator.attrgetter("scale")
+
 # What is read from, how the traced code reads it, and a change to it.
 CASES = {
     "attribute": (Plain, lambda o, x: x * o.scale, scale_attribute),
@@ -94,6 +127,19 @@ CASES = {
     "rebound variable": (lambda: [eg.Variable(2.0)], lambda o, x: x * o[0], lambda o: o.insert(0, eg.Variable(3.0))),
     "written tensor": (lambda: eg.ones(2), lambda o, x: x * o, lambda o: o.__iadd__(1)),
     "base of a view": (lambda: [t := eg.ones(3), t[1:]], lambda o, x: x * o[1], lambda o: o[0].__iadd__(1)),
+    "cached object": (lambda: functools.cache(Plain), lambda o, x: x * o().scale, lambda o: scale_attribute(o())),
+    "cached dict": (cached_dict, lambda o, x: x * o()["scale"], lambda o: scale_item(o())),
+    "match": (Settings, matched, scale_attribute),
+    "thread local": (local, lambda o, x: x * o.scale, scale_attribute),
+    "context": (lambda: contextvars.ContextVar("scale", default=2), lambda o, x: x * o.get(), lambda o: o.set(3)),
+    "weak": (lambda: (p := Plain(), weakref.ref(p)), lambda o, x: x * o[1]().scale, lambda o: scale_attribute(o[0])),
+    "attrgetter": (Plain, lambda o, x: x * GET_SCALE(o), scale_attribute),
+    "proxy": (proxied, lambda o, x: x * o[1]["scale"], lambda o: scale_item(o[0])),
+    "array.array": (lambda: array.array("d", [2]), lambda o, x: x * o[0], lambda o: o.insert(0, 3)),
+    "order": (ordered, lambda o, x: x * next(iter(o.values())), lambda o: o.move_to_end("a")),
+    "length": (lambda: {1: 1}, lambda o, x: x * len(o), scale_item),
+    "membership": (dict, lambda o, x: x * (1 + ("scale" in o)), scale_item),
+    "element of an array": (lambda: np.ones((2, 2)), lambda o, x: x * o[1, 0], lambda o: o.fill(3)),
     "in a branch": (Plain, lambda o, x: eg.cond(x[0] > 0, lambda: x * o.scale, lambda: x), scale_attribute),
     "under grad": (Plain, lambda o, x: eg.grad(o.apply)(x), scale_attribute),
     "traced callee": (Plain, lambda o, x: eg.function(o.apply)(x), scale_attribute),
@@ -157,7 +203,7 @@ def test_what_the_code_did_not_read_and_equal_values_need_no_trace():
         terms = [x]
         terms.append(terms[-1] * len(terms))
         local = state
-        return sum(terms) * settings.scale * local["rate"]
+        return sum(terms) * settings.scale * local["rate"] * state.get("gain", 1) * ("rate" in state) * len(state) / 2
 
     for step in range(1, 6):
         state["step"] = settings.step = step
@@ -245,3 +291,42 @@ def test_a_debugger_or_coverage_tool_still_gets_its_events():
     finally:
         sys.settrace(previous)
     assert lines == ["call", "line", "return"]
+
+
+class Lazy:
+    mask = None
+
+    def __init__(self):
+        self.tables, self.base = {}, eg.ones(2)
+
+    @functools.cached_property
+    def ramp(self):
+        return eg.arange(2.0) + self.base
+
+    def constant(self, x):
+        if self.mask is None:
+            self.mask = eg.arange(2.0)
+        if x.shape not in self.tables:
+            self.tables[x.shape] = eg.full(x.shape, 3.0)
+        return x * self.mask * self.ramp * self.tables[x.shape]
+
+    def running(self, x):
+        self.mask = x if self.mask is None else self.mask + x
+        return self.mask
+
+
+def test_a_constant_may_be_made_on_first_use_but_state_is_not_frozen(device):
+    constant, running = eg.function(Lazy().constant), eg.function(Lazy().running)
+    assert [constant(eg.ones(2) * at).tolist() for at in (1, 2)] == [[0, 6], [0, 12]]
+    running(eg.ones(2))
+    with pytest.raises(eg.errors.InvalidArgumentError, match="belongs to the trace"):
+        running(eg.ones(2))
+
+
+def test_endless_recursion_is_named():
+    @eg.function
+    def again(x):
+        return again(x) + 1
+
+    with pytest.raises(eg.errors.InvalidArgumentError, match="tracing again passed Python's recursion limit"):
+        again(eg.ones(1))

@@ -1,0 +1,51 @@
+"""NumPy's everyday methods, for tensors and variables."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from eagerly import _math
+from eagerly._tensor import Operand, Tensor
+
+_LIKE_FUNCTIONS = (
+    "all any argmax argmin clip copy cumsum dot max mean min prod ravel round squeeze std sum swapaxes var"
+)
+
+
+def _method(function: Callable[..., Any]) -> Callable[..., Any]:
+    def method(self: Operand, *args: Any, **keywords: Any) -> Any:
+        return function(self, *args, **keywords)
+
+    method.__name__, method.__doc__ = function.__name__, f"`np.{function.__name__}` of this tensor."
+    return method
+
+
+def astype(self: Operand, dtype: Any, *, copy: bool = True) -> Tensor:
+    return _math.astype(self, dtype, copy=copy)
+
+
+def flatten(self: Operand) -> Tensor:
+    return _math.reshape(self, -1, copy=True)
+
+
+def reshape(self: Operand, *shape: Any) -> Tensor:
+    return _math.reshape(self, shape[0] if len(shape) == 1 else shape)
+
+
+def transpose(self: Operand, *axes: Any) -> Any:
+    return np.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+
+
+def tolist(self: Operand) -> Any:
+    """Waits for the elements, and gives them as nested lists."""
+    return self.numpy().tolist()
+
+
+METHODS: dict[str, Any] = {
+    **{name: _method(getattr(np, name)) for name in _LIKE_FUNCTIONS.split()},
+    **{method.__name__: method for method in (astype, flatten, reshape, tolist, transpose)},
+    "real": property(np.real),
+    "imag": property(np.imag),
+    "nbytes": property(lambda self: self._spec.nbytes),
+}
