@@ -207,6 +207,41 @@ def test_a_graph_that_can_give_no_result_fails_and_does_not_hang(client):
         client.run("stuck", ONE)
 
 
+@pytest.mark.parametrize("first", ["a", "b"])
+def test_a_component_takes_its_receives_in_the_order_in_which_they_arrive(client, first):
+    ends = {"send_device": T0, "recv_device": T1, "send_device_incarnation": client.device.incarnation}
+    nodes = [node("sum", "AddV2", "a:tensor:0", "b:tensor:0")]
+    for name in "ab":
+        nodes.append(node(name, "_Recv", tensor_name=name, **ends))
+        nodes.append(node(f"negated_{name}", "Neg", f"{name}:tensor:0"))
+        nodes.append(node(f"send_{name}", "_Send", f"negated_{name}:y:0", tensor_name=f"negated_{name}", **ends))
+    client.register(function("part", "sum:z:0", *nodes))
+    with ThreadPoolExecutor(1) as threads:
+        total = threads.submit(client.run, "part", ONE)
+        client.run("_Send", ONE, tensor_name=first, **ends)
+        (answer,) = client.run("_Recv", tensor_name=f"negated_{first}", **ends)
+        client.run("_Send", 3 * answer, tensor_name="ab".replace(first, ""), **ends)
+        assert total.result() == [-2]
+
+
+@pytest.mark.parametrize(("start", "expected"), [(1, 128), (100, 100)])
+def test_a_lowered_loop_runs_until_its_condition_fails(client, start, expected):
+    doubling = [
+        node("limit", "Const", value=np.array(100, np.float32), dtype=ONE.dtype),
+        node("bound", "Enter", "limit:output:0", frame_name="loop", is_constant=True),
+        node("enter", "Enter", "x", frame_name="loop"),
+        node("merge", "Merge", "enter:output:0", "next:output:0"),
+        node("less", "Less", "merge:output:0", "bound:output:0"),
+        node("cond", "LoopCond", "less:z:0"),
+        node("switch", "Switch", "merge:output:0", "cond:output:0"),
+        node("double", "AddV2", "switch:output_true:0", "switch:output_true:0"),
+        node("next", "NextIteration", "double:z:0"),
+        node("exit", "Exit", "switch:output_false:0"),
+    ]
+    client.register(function("doubling", "exit:output:0", *doubling))
+    assert client.run("doubling", np.float32(start)) == [expected]
+
+
 def test_a_failed_component_fails_those_who_wait_for_its_step(client):
     key = f"{T0};{client.device.incarnation:016x};{T1};edge;0:0"
     waiting = client.worker.future("RecvTensor", worker_pb2.RecvTensorRequest(step_id=5, rendezvous_key=key), 30)

@@ -43,7 +43,7 @@ def _check_size(nbytes: int | None) -> None:
 
 
 class StockBackend(TaskBackend):
-    """`Value.data` is a `Slot`. For a loop's history it is a pair of the rest and the top, which stays here."""
+    """`Value.data` is a `Slot`, except for a loop's history, which stays here as a pair of the rest and the top."""
 
     link: StockLink
     takes_parts = runs_every_op = False
@@ -144,7 +144,8 @@ class _Builder(Lowering):
             source=describe(user_frame(sys._getframe(1))),
         )
         self._request, self._nbytes = Request(origin=self._origin, writes=writes), 0
-        # Held until the last request is queued, so that no release comes before it. True until handed out.
+        # The values made so far, each with whether it is still free to be an output. Holding them until the last
+        # request is queued keeps their releases behind it.
         self.made: dict[Value, bool] = {}
 
     def _emit(self, op: Op, inputs: Sequence[Term], call: Call) -> Sequence[Value]:
@@ -179,7 +180,7 @@ class _Builder(Lowering):
         return self._backend.download(term.data)
 
     def owned(self, term: Term) -> Value:
-        """A value that nobody else has. A rule may answer with an input or a constant."""
+        """A new value for the term: a copy, if the rule answered with an input, a constant or an earlier output."""
         value: Value = term.data if not term.is_constant and self.made.get(term.data) else self.Identity(term).data
         self.made[value] = False
         return value

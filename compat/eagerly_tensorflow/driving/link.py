@@ -54,7 +54,7 @@ class Slot:
     port: int
     exists: bool = False
     error: Status | None = None
-    # For a variable: why a write did not happen. It counts until the user has seen it.
+    # For a variable: the error that made a write be skipped. Its uses raise that until the user has seen it.
     missed: Status | None = None
 
 
@@ -76,7 +76,7 @@ def _release(slot: Slot) -> pb.QueueItem:
 
 
 class StockLink:
-    """Users' threads only append to `waiting` and ring, so Ctrl-C cannot leave the link half changed."""
+    """Users' threads only append to `waiting` and wake the sender, so Ctrl-C cannot leave the link half changed."""
 
     def __init__(self, router: Router, target: Endpoint, device: str) -> None:
         """`device` is the server's own name for its CPU. Its context holds no other task, so any name will do."""
@@ -87,7 +87,7 @@ class StockLink:
         self.counters = dict.fromkeys(("bytes_received", "bytes_sent", "ops", "tensors"), 0)
         self._flying: deque[Request] = deque()
         self._lock = threading.RLock()
-        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()  # Each stream has its own.
+        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()  # Wakes the sender. Each stream has its own.
         self._ended = threading.Event()
         self._stub: Stub | None = None
         self._threads: list[threading.Thread] = []
@@ -134,7 +134,7 @@ class StockLink:
         return answer
 
     def drain(self) -> None:
-        """Waits until queued work has finished or failed. Its errors stay unseen."""
+        """Waits until queued work has finished or failed. It raises none of that work's errors."""
         if self._stub is None or self.error is not None:
             return
         answers = queue.SimpleQueue[Any]()
@@ -157,7 +157,7 @@ class StockLink:
                     self._skip(waiting, status)
 
     def close(self, reason: Status) -> None:
-        """Frees the context. A server that does not answer is left to its lease."""
+        """Frees the context. If the server does not answer, it frees the context when its lease ends."""
         was_alive, self.error = self.error is None, reason
         self._ended.set()
         if self._stub is not None:
@@ -222,7 +222,7 @@ class StockLink:
     def _beat(self, stub: Stub) -> None:
         options, missed = self.router.options, False
         while not self._ended.wait(min(_LONGEST_BEAT, options.failure_seconds / 5, (options.lease_seconds or 9) / 3)):
-            self._bell.put(None)  # For releases.
+            self._bell.put(None)  # Releases do not wake the sender, so send any that wait.
             try:
                 self._keep_alive(stub, options.failure_seconds / 2)
                 missed = False
@@ -298,7 +298,8 @@ class StockLink:
                 status.MergeFrom(failed.origin)
                 self.router.failed(status)
             self._skip(failed, status)
-        # Its first steps may have run. These releases stop at the first tensor that was not made.
+        # The failed request's first ops may have run, so release their outputs. The server stops at the first
+        # tensor that it does not have.
         with contextlib.suppress(EagerlyError):
             leftovers = pb.EnqueueRequest(context_id=self.target.context, queue=map(_release, made))
             stub.call("Enqueue", leftovers, self.router.options.failure_seconds)

@@ -27,7 +27,6 @@ from eagerly_tensorflow.serving.transfers import RECEIVES, SENDS, Rendezvous
 _MARKERS = frozenset({"Enter", "Exit", "LoopCond", "NextIteration"})
 _ROUTING = frozenset({"Merge", "Switch", "_SwitchN"}) | SENDS | RECEIVES
 _WAITING = RECEIVES | {all_reduce.OP.name}
-CONTROL_FLOW = _MARKERS | {"Merge", "Switch", "_SwitchN"}
 OPS = _MARKERS | _ROUTING | _WAITING
 
 # Live tensors, by the text with which nodes read them. "^node" is there if that node ran. What is missing is dead.
@@ -104,7 +103,8 @@ class Component:
         return frame[:-1] if node.op == "Exit" else frame
 
     def _body(self, frame: Frame) -> Callable[[Tensors, Step], None]:
-        """What runs the nodes of one frame once. Nodes share a block if the same tensors can delay or kill them."""
+        """Gives a function that runs one frame once. Nodes share a block if they depend on the same set of tensors
+        that may be late or dead, so a block never waits for a tensor that only some of its nodes need."""
         depth, causes = len(frame), dict[str, frozenset[str]]()
         blocks, loops = defaultdict[frozenset[str], list[NodeDef]](list), defaultdict[Frame, list[NodeDef]](list)
         units = []
@@ -209,10 +209,9 @@ def _run_when_ready(units: Sequence[_Unit], needs: dict[int, set[int]], tensors:
                     tensors |= future.result()
                     order.done(waiting.pop(future))
     except BaseException:
+        ended = True  # It stops the units that still wait.
         tensors.clear()  # The error's traceback can keep this frame alive for a long time.
         raise
-    finally:
-        ended = True
 
 
 def _route(node: NodeDef, tensors: Tensors, step: Step) -> Tensors:

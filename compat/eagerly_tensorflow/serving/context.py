@@ -42,7 +42,7 @@ _LONGEST_PLAN_KEY = 4096  # A longer one holds a constant that is unlikely to co
 
 
 class StockContext:
-    """Calls run in their own threads, with no order between them: a client waits for what it needs first."""
+    """Each call runs in its own thread. None is ordered after another, since a client waits for an op's inputs."""
 
     def __init__(self, runtime: StockRuntime, rendezvous: Rendezvous, view: int, lease: float, now: float) -> None:
         self.runtime, self.view, self.lease, self.last_heard = runtime, view, lease, now
@@ -95,7 +95,7 @@ class StockContext:
         """Runs an op or a function, and stores its outputs under `numbers`, or else in their order."""
         op_id, task = operation.id, self.runtime.task
         if op_id == UNSTORED and operation.device and full_task_name(operation.device) != task:
-            # Were two tasks listed at one address, each request for the other's value would cause another.
+            # If two tasks were listed at one address, this worker would forward the request to itself for ever.
             raise InvalidArgumentError(f"an op for {operation.device[:200]} reached {task}; check their addresses")
         try:
             outputs = self._run_component(operation) if operation.is_component_function else self._run(operation)
@@ -191,7 +191,7 @@ class StockContext:
         )
 
     def _plan(self, operation: pb.Operation, inputs: Sequence[Any]) -> Plan:
-        # What is left of the operation is the same for each call that one plan can serve.
+        # Without its id and inputs, the operation is the key of its plan.
         operation.ClearField("id")
         operation.ClearField("op_inputs")
         described = operation.SerializeToString(deterministic=True)
@@ -202,7 +202,7 @@ class StockContext:
             plan = Compiler(self._library.definitions, self.runtime).op_plan(node, inputs)
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
-            # A function's name may be given to another once it is removed.
+            # An op that names a function is not cached, since the name may later be given to another function.
             if len(described) <= _LONGEST_PLAN_KEY and not any(each.HasField("func") for each in node.attr.values()):
                 self._plans[key] = plan
         return plan

@@ -52,7 +52,7 @@ def _stage(name: str, inputs: str = "", attrs: str = "") -> Callable[[Kernel], K
 
 
 def _watched(items: Iterable[T], runtime: Runtime) -> Iterator[T]:
-    """A source that may be endless, so whatever gathers from it must be able to stop."""
+    """Checks for cancellation and for memory before each item, since a source may be endless."""
     for item in items:
         runtime.check_cancelled()
         runtime.host.reserve(0)

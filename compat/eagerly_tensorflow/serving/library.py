@@ -77,7 +77,7 @@ class Compiler(function_def.Reader):
             raise UnimplementedError(f"on an eagerly worker, {error.message}") from None
         here = parse_device(self._runtime.device.name)
         wanted = parse_device(proto.device).within(here)
-        # Any other node gives the same result on this task, but a collective's members are tasks.
+        # Other nodes can run here whatever device they ask for, but a collective's member must run on its own task.
         if wanted.task_name != here.task_name and _reduces(node):
             if callers or node.functions:
                 raise UnimplementedError(
@@ -174,7 +174,7 @@ class Library:
         self.functions: dict[str, Registered] = {}
 
     def register(self, function: FunctionDef, callees: Iterable[FunctionDef]) -> None:
-        """A component's callees are its own: TensorFlow has optimised them, and kept their names."""
+        """Only this function sees `callees`, since TensorFlow gives optimised copies the names of the originals."""
         definition, name = values.relabelled(function), function.signature.name
         if self.definitions.setdefault(name, definition) is definition:
             own = {each.signature.name: values.relabelled(each) for each in callees}

@@ -18,9 +18,10 @@ from eagerly_tensorflow.serving.runtime import StockRuntime
 
 Bind: TypeAlias = Callable[[Mapping[str, Any], Any], Kernel]
 
-# Ours count a negative index from the end. TensorFlow's refuse it.
+# In eagerly these ops count a negative index from the end, but TensorFlow's clients expect an error.
 _INDEXED = ("GatherNd", "GatherV2", "ResourceGather", "ResourceScatter", "ScatterNd", "TensorScatter")
-# What reaches a variable's task when the client writes the checkpoint. A read of ours never copies.
+# A client that writes a checkpoint sends these to each variable's task. The first has nothing to do here, since
+# reading a variable never copies it.
 _FOR_CHECKPOINTS = (
     Op("DisableCopyOnRead", Signature("resource: resource ->"), lambda _: (), None),
     Op(

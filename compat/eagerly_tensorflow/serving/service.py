@@ -111,7 +111,7 @@ class TensorFlowService:
         }
 
     def _sweep(self) -> None:
-        """A stock client does not close its context when it exits."""
+        """Frees the contexts whose leases have ended, since a stock client does not close its own when it exits."""
         while not self._stopped.wait(_SWEEP_SECONDS):
             self._drop(lambda context: context.has_expired(time.monotonic()))
 
@@ -183,6 +183,7 @@ class TensorFlowService:
     def _work(self, call: Call, context: StockContext, op: str, work: Callable[..., None], *arguments: Any) -> None:
         runtime = context.runtime
         runtime.caller.is_active = call.grpc.is_active
+        # No function is called inside this `+=`, so a switch of threads cannot lose an update.
         self._ops += op != ""
         try:
             with np.errstate(all="ignore"):
@@ -203,7 +204,7 @@ class TensorFlowService:
         return reply
 
     def _collective(self, method: Callable[..., Any], request: Any, call: Call) -> Any:
-        """A stock member names no context, so it meets the newest, as it would on a stock worker."""
+        """A request from TensorFlow's server names no context. It goes to the newest, as it would on such a server."""
         runtime = self._find(request.context_id or [0, *self._contexts][-1]).runtime
 
         def check() -> None:

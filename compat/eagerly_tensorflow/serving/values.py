@@ -39,11 +39,11 @@ class Variant(Opaque):
 
 
 class Foreign(Opaque):
-    """A value on another task, as the input by which that task knows it."""
+    """A value on another task. `given` names it in a request to that task."""
 
     def __init__(self, device: str, given: pb.Operation.Input) -> None:
         self.device = device
-        self.given = pb.Operation.Input.FromString(given.SerializeToString())  # A part would keep its whole request.
+        self.given = pb.Operation.Input.FromString(given.SerializeToString())  # A copy, so the request can be freed.
 
 
 def encode(value: Any, runtime: StockRuntime) -> TensorProto:

@@ -100,7 +100,7 @@ def worker(
     with contextlib.ExitStack() as stack:
         stack.callback(server.stop, drain_timeout)
         if tensorflow:
-            # A stock client's function may be running in a pool's thread, which Python waits for.
+            # Python waits at exit for gRPC's threads, and one may be running a TensorFlow client's long kernel.
             stack.push(lambda failure, *_: exit_within(drain_timeout + _STOP_SECONDS, 1 if failure else 0))
         if http:
             from eagerly_server.monitoring.metrics import worker_metrics
@@ -108,10 +108,10 @@ def worker(
 
             routes = {"/metrics": worker_metrics(lambda: server.task, server.counters)}
             stack.enter_context(WebServer(http, routes, security, insecure))
-        lifetime.announce(server.listening_at)
+        lifetime.announce(server.server.address)
         if coordinator:
-            host, port = split_address(advertise or server.listening_at)
-            address = join_address(host, port or split_address(server.listening_at)[1])
+            host, port = split_address(advertise or server.server.address)
+            address = join_address(host, port or split_address(server.server.address)[1])
             request = JoinRequest(
                 address=address, incarnation=server.incarnation, job=job, index=task, insist=task is not None
             )

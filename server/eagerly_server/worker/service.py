@@ -74,8 +74,7 @@ class Worker:
             service = tensorflow_switch.service_class()
             self._tensorflow = service(listen, security, insecure, self.host, task, self.incarnation)
         self.server = self._tensorflow.server if self._tensorflow else Server(listen, security, insecure)
-        self.listening_at = self.server.address
-        self.address = advertise or self.listening_at
+        self.address = advertise or self.server.address
         self._security = security
         self.own_contexts: set[int] = set()  # Of a client in this process, which has the process's own rights.
         self._view = 0

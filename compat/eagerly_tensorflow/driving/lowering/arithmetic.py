@@ -86,7 +86,7 @@ def _(f: Lowering, x: Term, *, DstT: DType) -> Any:
 
 
 def _shifts_all_out(f: Lowering, x: Term, y: Term) -> Any:
-    """TensorFlow clamps such a distance."""
+    """Whether the distance is outside the dtype's width. TensorFlow would clamp it."""
     return f.LogicalOr(f.Less(y, 0), f.GreaterEqual(y, 8 * x.dtype.itemsize))
 
 

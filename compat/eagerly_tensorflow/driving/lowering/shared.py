@@ -1,4 +1,4 @@
-"""The ops that mean the same to TensorFlow. They are listed, since a user's op may have one of its names too."""
+"""The ops that mean the same to TensorFlow. A list is needed, since a user's op may share a name with one of its."""
 
 _NAMES = """
 Acos Acosh Add AddN AddV2 All Angle Any Asin Asinh Assert AssignAddVariableOp AssignSubVariableOp Atan Atan2 Atanh

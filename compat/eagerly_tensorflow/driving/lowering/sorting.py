@@ -1,4 +1,4 @@
-"""Rules for sorting, searching and counting. They compare integer keys, since TensorFlow gives NaN no place."""
+"""Rules for sorting, searching and counting. They compare integer keys, since TensorFlow does not order NaN."""
 
 from typing import Any
 
