@@ -86,6 +86,10 @@ class Runtime:
     def check_cancelled(self) -> None:
         """Raises if the running op should stop. A kernel that loops calls this as it goes."""
 
+    def between_iterations(self) -> None:
+        """`check_cancelled`, for a loop that may be long and holds no lock. It may also let others run for a while."""
+        self.check_cancelled()
+
 
 class Watch(Protocol):
     address: str

@@ -15,7 +15,7 @@ from eagerly_core.names import parse_device
 from eagerly_core.ops.attrs import Attrs
 from eagerly_core.ops.registry import Op
 from eagerly_core.transport.dialed_link import random_id
-from eagerly_core.transport.protocol import restarted
+from eagerly_core.transport.protocol import check_revisions, restarted
 from eagerly_protos.v1.worker_pb2 import Endpoint
 from eagerly_server.coordinator import Member
 
@@ -56,6 +56,9 @@ class TaskTable:
         self, members: Mapping[str, Member], keep: Collection[str], relays: Mapping[str, str], fresh: bool
     ) -> None:
         """Makes `members` the tasks. Those in `keep` stay as they are, even if dead; the others lose their tensors."""
+        for task, member in members.items():
+            if task not in keep and not member.is_stock:
+                check_revisions(f"{task} at {member.address}", member.oldest_revision, member.revision)
         backends: dict[str, TaskBackend] = {}
         ending: dict[TaskBackend, EagerlyError] = {}
         for task, member in members.items():

@@ -26,7 +26,7 @@ from eagerly_protos.v1 import cluster_pb2 as eagerly__protos_dot_v1_dot_cluster_
 from eagerly_protos.v1 import worker_pb2 as eagerly__protos_dot_v1_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#eagerly_protos/v1/coordinator.proto\x12\neagerly.v1\x1a\x1f\x65\x61gerly_protos/v1/cluster.proto\x1a\x1e\x65\x61gerly_protos/v1/worker.proto\"M\n\x06Member\x12\x0c\n\x04task\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x13\n\x0bincarnation\x18\x03 \x01(\x06\x12\x0f\n\x07\x64\x65vices\x18\x04 \x03(\t\"\"\n\x0eGetViewRequest\x12\x10\n\x08\x63omplete\x18\x01 \x01(\x08\"9\n\x0c\x41pplyRequest\x12)\n\nserver_def\x18\x01 \x01(\x0b\x32\x15.eagerly.v1.ServerDef\"f\n\x0cViewResponse\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12#\n\x07members\x18\x02 \x03(\x0b\x32\x12.eagerly.v1.Member\x12!\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x12.eagerly.v1.Status\"!\n\x11\x43heckAliveRequest\x12\x0c\n\x04task\x18\x01 \x01(\t\"#\n\x12\x43heckAliveResponse\x12\r\n\x05\x61live\x18\x01 \x01(\x08\"\x11\n\x0f\x44\x65scribeRequest\"~\n\x0fTaskDescription\x12\"\n\x06member\x18\x01 \x01(\x0b\x32\x12.eagerly.v1.Member\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0e\n\x06listed\x18\x03 \x01(\x08\x12(\n\x06status\x18\x04 \x01(\x0b\x32\x18.eagerly.v1.WorkerStatus\"n\n\x0b\x44\x65scription\x12\x0c\n\x04view\x18\x01 \x01(\x04\x12*\n\x05tasks\x18\x02 \x03(\x0b\x32\x1b.eagerly.v1.TaskDescription\x12%\n\tdismissed\x18\x03 \x03(\x0b\x32\x12.eagerly.v1.Member\"\x86\x01\n\x0bJoinRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\x06\x12\x0b\n\x03job\x18\x03 \x01(\t\x12\x12\n\x05index\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x0e\n\x06insist\x18\x05 \x01(\x08\x12\x16\n\x0ewaited_seconds\x18\x06 \x01(\x01\x42\x08\n\x06_index\"\x1c\n\x0cJoinResponse\x12\x0c\n\x04task\x18\x01 \x01(\t\"#\n\x0cLeaveRequest\x12\x13\n\x0bincarnation\x18\x01 \x01(\x06\"\x0f\n\rLeaveResponse2\x93\x03\n\x0b\x43oordinator\x12?\n\x07GetView\x12\x1a.eagerly.v1.GetViewRequest\x1a\x18.eagerly.v1.ViewResponse\x12;\n\x05\x41pply\x12\x18.eagerly.v1.ApplyRequest\x1a\x18.eagerly.v1.ViewResponse\x12K\n\nCheckAlive\x12\x1d.eagerly.v1.CheckAliveRequest\x1a\x1e.eagerly.v1.CheckAliveResponse\x12@\n\x08\x44\x65scribe\x12\x1b.eagerly.v1.DescribeRequest\x1a\x17.eagerly.v1.Description\x12\x39\n\x04Join\x12\x17.eagerly.v1.JoinRequest\x1a\x18.eagerly.v1.JoinResponse\x12<\n\x05Leave\x12\x18.eagerly.v1.LeaveRequest\x1a\x19.eagerly.v1.LeaveResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#eagerly_protos/v1/coordinator.proto\x12\neagerly.v1\x1a\x1f\x65\x61gerly_protos/v1/cluster.proto\x1a\x1e\x65\x61gerly_protos/v1/worker.proto\"x\n\x06Member\x12\x0c\n\x04task\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x13\n\x0bincarnation\x18\x03 \x01(\x06\x12\x0f\n\x07\x64\x65vices\x18\x04 \x03(\t\x12\x17\n\x0foldest_revision\x18\x05 \x01(\r\x12\x10\n\x08revision\x18\x06 \x01(\r\"\"\n\x0eGetViewRequest\x12\x10\n\x08\x63omplete\x18\x01 \x01(\x08\"9\n\x0c\x41pplyRequest\x12)\n\nserver_def\x18\x01 \x01(\x0b\x32\x15.eagerly.v1.ServerDef\"f\n\x0cViewResponse\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12#\n\x07members\x18\x02 \x03(\x0b\x32\x12.eagerly.v1.Member\x12!\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x12.eagerly.v1.Status\"!\n\x11\x43heckAliveRequest\x12\x0c\n\x04task\x18\x01 \x01(\t\"#\n\x12\x43heckAliveResponse\x12\r\n\x05\x61live\x18\x01 \x01(\x08\"\x11\n\x0f\x44\x65scribeRequest\"~\n\x0fTaskDescription\x12\"\n\x06member\x18\x01 \x01(\x0b\x32\x12.eagerly.v1.Member\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0e\n\x06listed\x18\x03 \x01(\x08\x12(\n\x06status\x18\x04 \x01(\x0b\x32\x18.eagerly.v1.WorkerStatus\"n\n\x0b\x44\x65scription\x12\x0c\n\x04view\x18\x01 \x01(\x04\x12*\n\x05tasks\x18\x02 \x03(\x0b\x32\x1b.eagerly.v1.TaskDescription\x12%\n\tdismissed\x18\x03 \x03(\x0b\x32\x12.eagerly.v1.Member\"\x86\x01\n\x0bJoinRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\x06\x12\x0b\n\x03job\x18\x03 \x01(\t\x12\x12\n\x05index\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x0e\n\x06insist\x18\x05 \x01(\x08\x12\x16\n\x0ewaited_seconds\x18\x06 \x01(\x01\x42\x08\n\x06_index\"\x1c\n\x0cJoinResponse\x12\x0c\n\x04task\x18\x01 \x01(\t\"#\n\x0cLeaveRequest\x12\x13\n\x0bincarnation\x18\x01 \x01(\x06\"\x0f\n\rLeaveResponse2\x93\x03\n\x0b\x43oordinator\x12?\n\x07GetView\x12\x1a.eagerly.v1.GetViewRequest\x1a\x18.eagerly.v1.ViewResponse\x12;\n\x05\x41pply\x12\x18.eagerly.v1.ApplyRequest\x1a\x18.eagerly.v1.ViewResponse\x12K\n\nCheckAlive\x12\x1d.eagerly.v1.CheckAliveRequest\x1a\x1e.eagerly.v1.CheckAliveResponse\x12@\n\x08\x44\x65scribe\x12\x1b.eagerly.v1.DescribeRequest\x1a\x17.eagerly.v1.Description\x12\x39\n\x04Join\x12\x17.eagerly.v1.JoinRequest\x1a\x18.eagerly.v1.JoinResponse\x12<\n\x05Leave\x12\x18.eagerly.v1.LeaveRequest\x1a\x19.eagerly.v1.LeaveResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,31 +34,31 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'eagerly_protos.v1.coordinat
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_MEMBER']._serialized_start=116
-  _globals['_MEMBER']._serialized_end=193
-  _globals['_GETVIEWREQUEST']._serialized_start=195
-  _globals['_GETVIEWREQUEST']._serialized_end=229
-  _globals['_APPLYREQUEST']._serialized_start=231
-  _globals['_APPLYREQUEST']._serialized_end=288
-  _globals['_VIEWRESPONSE']._serialized_start=290
-  _globals['_VIEWRESPONSE']._serialized_end=392
-  _globals['_CHECKALIVEREQUEST']._serialized_start=394
-  _globals['_CHECKALIVEREQUEST']._serialized_end=427
-  _globals['_CHECKALIVERESPONSE']._serialized_start=429
-  _globals['_CHECKALIVERESPONSE']._serialized_end=464
-  _globals['_DESCRIBEREQUEST']._serialized_start=466
-  _globals['_DESCRIBEREQUEST']._serialized_end=483
-  _globals['_TASKDESCRIPTION']._serialized_start=485
-  _globals['_TASKDESCRIPTION']._serialized_end=611
-  _globals['_DESCRIPTION']._serialized_start=613
-  _globals['_DESCRIPTION']._serialized_end=723
-  _globals['_JOINREQUEST']._serialized_start=726
-  _globals['_JOINREQUEST']._serialized_end=860
-  _globals['_JOINRESPONSE']._serialized_start=862
-  _globals['_JOINRESPONSE']._serialized_end=890
-  _globals['_LEAVEREQUEST']._serialized_start=892
-  _globals['_LEAVEREQUEST']._serialized_end=927
-  _globals['_LEAVERESPONSE']._serialized_start=929
-  _globals['_LEAVERESPONSE']._serialized_end=944
-  _globals['_COORDINATOR']._serialized_start=947
-  _globals['_COORDINATOR']._serialized_end=1350
+  _globals['_MEMBER']._serialized_end=236
+  _globals['_GETVIEWREQUEST']._serialized_start=238
+  _globals['_GETVIEWREQUEST']._serialized_end=272
+  _globals['_APPLYREQUEST']._serialized_start=274
+  _globals['_APPLYREQUEST']._serialized_end=331
+  _globals['_VIEWRESPONSE']._serialized_start=333
+  _globals['_VIEWRESPONSE']._serialized_end=435
+  _globals['_CHECKALIVEREQUEST']._serialized_start=437
+  _globals['_CHECKALIVEREQUEST']._serialized_end=470
+  _globals['_CHECKALIVERESPONSE']._serialized_start=472
+  _globals['_CHECKALIVERESPONSE']._serialized_end=507
+  _globals['_DESCRIBEREQUEST']._serialized_start=509
+  _globals['_DESCRIBEREQUEST']._serialized_end=526
+  _globals['_TASKDESCRIPTION']._serialized_start=528
+  _globals['_TASKDESCRIPTION']._serialized_end=654
+  _globals['_DESCRIPTION']._serialized_start=656
+  _globals['_DESCRIPTION']._serialized_end=766
+  _globals['_JOINREQUEST']._serialized_start=769
+  _globals['_JOINREQUEST']._serialized_end=903
+  _globals['_JOINRESPONSE']._serialized_start=905
+  _globals['_JOINRESPONSE']._serialized_end=933
+  _globals['_LEAVEREQUEST']._serialized_start=935
+  _globals['_LEAVEREQUEST']._serialized_end=970
+  _globals['_LEAVERESPONSE']._serialized_start=972
+  _globals['_LEAVERESPONSE']._serialized_end=987
+  _globals['_COORDINATOR']._serialized_start=990
+  _globals['_COORDINATOR']._serialized_end=1393
 # @@protoc_insertion_point(module_scope)

@@ -25,11 +25,16 @@ class Member(google.protobuf.message.Message):
     ADDRESS_FIELD_NUMBER: builtins.int
     INCARNATION_FIELD_NUMBER: builtins.int
     DEVICES_FIELD_NUMBER: builtins.int
+    OLDEST_REVISION_FIELD_NUMBER: builtins.int
+    REVISION_FIELD_NUMBER: builtins.int
     task: builtins.str
     """"/job:worker/replica:0/task:1" """
     address: builtins.str
     """"host:port", as the other members reach it. It is also the key for relaying."""
     incarnation: builtins.int
+    oldest_revision: builtins.int
+    """These two are as in WorkerStatus."""
+    revision: builtins.int
     @property
     def devices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Such as "/device:CPU:0"."""
@@ -41,8 +46,10 @@ class Member(google.protobuf.message.Message):
         address: builtins.str = ...,
         incarnation: builtins.int = ...,
         devices: collections.abc.Iterable[builtins.str] | None = ...,
+        oldest_revision: builtins.int = ...,
+        revision: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "devices", b"devices", "incarnation", b"incarnation", "task", b"task"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "devices", b"devices", "incarnation", b"incarnation", "oldest_revision", b"oldest_revision", "revision", b"revision", "task", b"task"]) -> None: ...
 
 global___Member = Member
 

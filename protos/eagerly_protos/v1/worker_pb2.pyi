@@ -126,12 +126,19 @@ class WorkerStatus(google.protobuf.message.Message):
     VIEW_FIELD_NUMBER: builtins.int
     COUNTERS_FIELD_NUMBER: builtins.int
     RECENT_ERRORS_FIELD_NUMBER: builtins.int
+    OLDEST_REVISION_FIELD_NUMBER: builtins.int
+    REVISION_FIELD_NUMBER: builtins.int
     incarnation: builtins.int
     """Random for each start of the process."""
     task: builtins.str
     """Its last committed name, or empty."""
     view: builtins.int
     """The view of that commit."""
+    oldest_revision: builtins.int
+    """The revisions of the clients that it can serve. The revision rises when a client comes to need more of a worker,
+    such as a new op. The first release is revision 0.
+    """
+    revision: builtins.int
     @property
     def devices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Such as "/device:CPU:0"."""
@@ -151,8 +158,10 @@ class WorkerStatus(google.protobuf.message.Message):
         view: builtins.int = ...,
         counters: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         recent_errors: collections.abc.Iterable[global___Status] | None = ...,
+        oldest_revision: builtins.int = ...,
+        revision: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["counters", b"counters", "devices", b"devices", "incarnation", b"incarnation", "recent_errors", b"recent_errors", "task", b"task", "view", b"view"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["counters", b"counters", "devices", b"devices", "incarnation", b"incarnation", "oldest_revision", b"oldest_revision", "recent_errors", b"recent_errors", "revision", b"revision", "task", b"task", "view", b"view"]) -> None: ...
 
 global___WorkerStatus = WorkerStatus
 

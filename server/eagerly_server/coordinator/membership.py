@@ -20,6 +20,8 @@ class Member:
     address: str
     incarnation: int
     devices: tuple[str, ...]
+    oldest_revision: int = 0
+    revision: int = 0
 
     @property
     def is_stock(self) -> bool:
@@ -46,7 +48,9 @@ class Seat:
     heard: float = float("-inf")
 
     def member(self, task: str) -> Member:
-        return Member(task, self.address, self.status.incarnation, tuple(self.status.devices))
+        status = self.status
+        devices = tuple(status.devices)
+        return Member(task, self.address, status.incarnation, devices, status.oldest_revision, status.revision)
 
 
 class Membership:

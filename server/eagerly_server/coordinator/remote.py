@@ -82,5 +82,8 @@ class RemoteCoordinator:
 def _view(response: pb.ViewResponse) -> View:
     if response.HasField("error"):
         raise from_status(response.error)
-    members = (Member(each.task, each.address, each.incarnation, tuple(each.devices)) for each in response.members)
+    members = (
+        Member(each.task, each.address, each.incarnation, tuple(each.devices), each.oldest_revision, each.revision)
+        for each in response.members
+    )
     return View(response.number, {member.task: member for member in members})

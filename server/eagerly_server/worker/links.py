@@ -37,6 +37,11 @@ class AcceptedLink(Link):
         self._silence = self._since_bulk = 0.0
         self._short_since = (-1, 0.0)  # After which frame, and when, there was first no room.
 
+    @property
+    def absent_seconds(self) -> float:
+        """For how long the other end has had no connection. A process that is only paused still has one."""
+        return self._silence if self.lane is None else 0
+
     def reserve(self, nbytes: int) -> None:
         """A release that was issued first may still be on its way, so a frame is turned away before it is refused."""
         self.note_size(nbytes)

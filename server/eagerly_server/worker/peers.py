@@ -20,8 +20,9 @@ from eagerly_core.transport.security import Security
 from eagerly_core.transport.shared_memory import Pool
 from eagerly_protos.v1.worker_pb2 import ContextOptions, Endpoint, Status, Undelivered
 from eagerly_server.worker.host import WorkerHost
-from eagerly_server.worker.links import OutboundLink, PeerWatch
+from eagerly_server.worker.links import AcceptedLink, OutboundLink, PeerWatch
 from eagerly_server.worker.steps import Step
+from eagerly_server.worker.turns import Traffic, Turns
 
 _LINGER_SECONDS = 60.0
 
@@ -33,7 +34,9 @@ class _ParkedThread(threading.local):
 class PeerRuntime(Runtime):
     host: WorkerHost
 
-    def __init__(self, host: WorkerHost, task: str, options: ContextOptions, security: Security, client: Link) -> None:
+    def __init__(
+        self, host: WorkerHost, task: str, options: ContextOptions, security: Security, client: AcceptedLink
+    ) -> None:
         super().__init__(host, task)
         self.pool: Pool = client.pool
         self.mailbox = Mailbox(lambda op_id: op_id > self._finished)
@@ -52,12 +55,14 @@ class PeerRuntime(Runtime):
         self._peers: dict[str, Endpoint] = {}
         self._finished: float = 0  # Ops with peers come in rising order, so mail for this one or less is stale.
         self._parked = _ParkedThread()
+        self._turns = Turns(host.state(Traffic), lambda: client.absent_seconds, self.check_cancelled)
 
     # What the executor tells it
 
     def begin_batch(self, seq: int, careful: bool) -> None:
         # In this order, so that a `cancel` from another thread is never overwritten.
         self._seq, self.careful = seq, careful
+        self._turns.begin_frame()
         if seq <= self._cancelled or self.timeline is not None:
             self.careful = True
 
@@ -137,6 +142,9 @@ class PeerRuntime(Runtime):
             raise CancelledError("the op was cancelled")
         if self._peers and self._parked.seq is None:
             self.mailbox.check_not_aborted(self._op_id)
+
+    def between_iterations(self) -> None:
+        self._turns.between_iterations()
 
     def allocate(self, shape: tuple[int, ...], dtype: DType, to_send: bool = False) -> Array:
         nbytes = math.prod(shape) * dtype.itemsize

@@ -25,7 +25,7 @@ from eagerly_core.transport.addresses import split_address
 from eagerly_core.transport.dialed_link import random_id
 from eagerly_core.transport.framing import parse_frame
 from eagerly_core.transport.lanes import Lane, StreamLane
-from eagerly_core.transport.protocol import WORKER_SERVICE, restarted
+from eagerly_core.transport.protocol import OLDEST_REVISION, REVISION, WORKER_SERVICE, restarted
 from eagerly_core.transport.rpc import Server, until_ended
 from eagerly_core.transport.security import Security
 from eagerly_core.transport.shared_memory import Pool
@@ -35,6 +35,7 @@ from eagerly_server.worker.context import WorkerContext
 from eagerly_server.worker.host import WorkerHost, resident_bytes
 from eagerly_server.worker.links import AcceptedLink, InboundLink
 from eagerly_server.worker.listener import LaneListener
+from eagerly_server.worker.turns import GONE_SECONDS
 
 MOST_CONTEXTS = 256
 MOST_PEER_LINKS = 4096  # For each context, and for the common mailbox.
@@ -154,6 +155,8 @@ class Worker:
             view=self._view,
             counters=self.counters() | {"errors": total},
             recent_errors=errors,
+            oldest_revision=OLDEST_REVISION,
+            revision=REVISION,
         )
 
     def _commit(self, request: pb.CommitRequest, call: grpc.ServicerContext) -> pb.CommitResponse:
@@ -215,7 +218,7 @@ class Worker:
         if self._stopping:
             raise UnavailableError("the worker is stopping")
         if len(self._contexts) >= MOST_CONTEXTS:
-            raise ResourceExhaustedError(f"{self.address} has the {MOST_CONTEXTS} contexts that a worker allows")
+            self._make_room()
         if not (0 <= options.lease_seconds < math.inf and 0 < options.failure_seconds < math.inf):
             raise InvalidArgumentError("lease_seconds must be 0 or more, and failure_seconds more than 0")
         if not self.host.shares_memory and options.transport == pb.TRANSPORT_AUTO:
@@ -227,6 +230,17 @@ class Worker:
         context.thread.start()
         context.wake()
         return context
+
+    def _make_room(self) -> None:
+        """Ends the context whose client has been gone longest, so that dead clients cannot lock others out."""
+        absent = max(self._contexts.values(), key=lambda each: each.absent_seconds)
+        if absent.absent_seconds >= GONE_SECONDS:
+            task = absent.runtime.task
+            reason = f"the context on {task} was ended to make room for another while its client was away"
+            return absent.close(to_status(AbortedError(reason, task=task)))
+        # A caller tries again after UnavailableError, and by then that client may count as gone.
+        kind = UnavailableError if absent.absent_seconds else ResourceExhaustedError
+        raise kind(f"{self.address} has the {MOST_CONTEXTS} contexts that a worker allows")
 
     def _give_up(self, number: int, status: pb.Status) -> None:
         if (context := self._contexts.get(number)) is not None:

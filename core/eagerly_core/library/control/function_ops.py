@@ -39,9 +39,9 @@ def _if(cond: Any, inputs: list[Any], *, then_branch: Any, else_branch: Any, run
 
 def _while(variables: Any, *, cond: Any, body: Any, runtime: Runtime) -> Any:
     _plans(cond, body)
-    check_cancelled, to_host = runtime.check_cancelled, runtime.engine.to_host
+    between_iterations, to_host = runtime.between_iterations, runtime.engine.to_host
     while _is_true(cond(*variables)[0], to_host):
-        check_cancelled()
+        between_iterations()
         variables = body(*variables)
     return variables
 
