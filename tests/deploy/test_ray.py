@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 
@@ -99,3 +100,17 @@ def test_without_a_running_ray_the_error_says_what_to_set(tmp_path, given):
     )
     [line] = done.stdout.splitlines()
     assert done.returncode == 1 and "set RAY_ADDRESS" in line
+
+
+@pytest.mark.parametrize("frozen", [False, True], ids=["dead", "frozen"])
+def test_the_address_that_a_lost_ray_has_left_behind_is_not_waited_for(tmp_path, frozen):
+    hidden = ("unshare", "--map-root-user", "--pid", "--fork", "--mount-proc", "--kill-child")
+    script = "import eagerly as eg; eg.RayCluster(timeout=1)"
+    with socket.socket() as port:
+        port.bind(("127.0.0.1", 0))
+        if frozen:
+            port.listen()
+        (tmp_path / "ray").mkdir()
+        (tmp_path / "ray/ray_current_cluster").write_text(left := f"127.0.0.1:{port.getsockname()[1]}")
+        done = attempt(*hidden, sys.executable, "-c", script, env={"RAY_TMPDIR": str(tmp_path)}, timeout=30)
+    assert f"UnavailableError: found no Ray cluster at {left!r}" in done.stdout

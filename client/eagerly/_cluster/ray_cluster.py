@@ -13,6 +13,7 @@ from eagerly_server.coordinator.calls import seconds
 from eagerly_server.launch import START_SECONDS, LocalProcess, ManagedCluster, local_arguments
 
 _CALL_SECONDS = 5.0
+_HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 
 
 class RayCluster(ManagedCluster):
@@ -32,11 +33,11 @@ class RayCluster(ManagedCluster):
         actor_options: Mapping[str, Any] | None = None,
         timeout: float | None = 60,
     ) -> None:
-        spawn = functools.partial(_RayProcess, {"num_cpus": 1, **(actor_options or {})})
+        spawn = functools.partial(_RayProcess, {"num_cpus": 1, **(actor_options or {})}, seconds(timeout))
         super().__init__(spawn, workers, "0.0.0.0:0", local_arguments(plugins, memory_limit), seconds(timeout))
 
 
-def _connected_ray() -> Any:
+def _connected_ray(timeout: float) -> Any:
     try:
         import ray
     except ImportError:
@@ -44,15 +45,24 @@ def _connected_ray() -> Any:
     if not ray.is_initialized():
         address = os.environ.get("RAY_ADDRESS") or "auto"
         try:
+            # "auto" may mean the file that a dead Ray has left. No public call says where it leads.
+            address = ray._private.services.get_ray_address_from_environment(address, None)
             # Ray would keep trying a dead address for many minutes. Other forms than host:port are its to judge.
             with contextlib.suppress(InvalidArgumentError):
-                socket.create_connection(split_address(address), _CALL_SECONDS).close()
+                _check_answers(split_address(address), min(max(timeout, 1), _CALL_SECONDS))
             ray.init(address=address)
         except OSError:
             raise UnavailableError(
                 f"found no Ray cluster at {address!r}: set RAY_ADDRESS, run `ray start --head`, or call ray.init()"
             ) from None
     return ray
+
+
+def _check_answers(address: tuple[str, int], timeout: float) -> None:
+    """A frozen server's port still connects. A live one answers a greeting, or hangs up if it wants TLS."""
+    with socket.create_connection(address, timeout) as connection, contextlib.suppress(ConnectionError):
+        connection.sendall(_HTTP2_GREETING)
+        connection.recv(1)
 
 
 class _Keeper:
@@ -80,8 +90,8 @@ class _Keeper:
 
 
 class _RayProcess:
-    def __init__(self, options: Mapping[str, Any], arguments: Sequence[str], token: str) -> None:
-        self._ray = _connected_ray()
+    def __init__(self, options: Mapping[str, Any], timeout: float, arguments: Sequence[str], token: str) -> None:
+        self._ray = _connected_ray(timeout)
         self._options = options
         try:
             self._actor = self._ray.remote(_Keeper).options(**options).remote()
