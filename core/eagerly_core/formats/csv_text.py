@@ -2,11 +2,12 @@
 
 import collections
 import contextlib
-import csv
 import gzip
+import importlib.util
 import io
 import itertools
 import json
+import re
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -16,6 +17,19 @@ from eagerly_core.fs import Reader
 
 _LONGEST_LINE = 16 << 20
 _DELIMITERS = "\t;|,"  # A tie goes to the earlier, as a comma may well be a decimal mark beside the others.
+_TABBED_CELL = re.compile(r'\t *(?:"((?:[^"]++|"")*+)" *(?=\t|$)|([^\t]*))')  # Quoted, or else bare.
+
+
+def _own_csv_module() -> Any:
+    """A second copy of the csv module's parser, since its limit on a cell holds for all who use that copy."""
+    spec = importlib.util.find_spec("_csv")
+    assert spec is not None and spec.loader is not None
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    module.field_size_limit(_LONGEST_LINE)
+    return module
+
+
+_csv = _own_csv_module()
 
 
 class Record(NamedTuple):
@@ -50,29 +64,42 @@ def lines(reader: Reader, encoding: str | None) -> Generator[str, None, None]:
 
 
 def records(path: str, text: Iterable[str], delimiter: str, skipped: int) -> Iterator[Record]:
-    """The records after `skipped` lines. A blank line has no cells."""
+    """The records after `skipped` lines. A blank line has no cells.
+
+    Many programs write tab-separated text without quoting. So there, a quote that encloses no whole cell is text.
+    """
+    unread = itertools.islice(text, skipped, None)
     taken: list[str] = []  # The lines of the record that is being read.
+    put_back = collections.deque[str]()
 
     def feed() -> Iterator[str]:
-        for line in itertools.islice(text, skipped, None):
+        while (line := put_back.popleft() if put_back else next(unread, None)) is not None:
             if not taken:
                 line = line.lstrip("\ufeff\x1a")  # A byte-order mark where files were joined, or DOS's end of file.
             taken.append(line.replace("\t", " ").strip() if delimiter == " " else line)
             yield taken[-1]
 
     row = skipped + 1
-    try:
-        for cells in csv.reader(feed(), delimiter=delimiter, skipinitialspace=True):
-            if len(taken) > 1:  # Only a strict reader notices a stray quote that has swallowed the rows after it.
-                next(csv.reader(taken, delimiter=delimiter, skipinitialspace=True, strict=True))
-            yield Record(row, cells, taken[0].startswith('"'))
-            row += len(taken)
-            taken.clear()
-    except csv.Error as error:
-        raise InvalidArgumentError(
-            f"{path}, row {row}: a quote is not closed or not followed by {delimiter!r}, or a cell is too long "
-            f"({error}); mend the row, or pass the right delimiter= or skip_rows="
-        ) from None
+    while True:
+        try:
+            for cells in _csv.reader(feed(), delimiter=delimiter, skipinitialspace=True, strict=delimiter == "\t"):
+                if len(taken) > 1:  # Only a strict reader notices a stray quote that has swallowed the rows after it.
+                    next(_csv.reader(taken, delimiter=delimiter, skipinitialspace=True, strict=True))
+                yield Record(row, cells, taken[0].startswith('"'))
+                row += len(taken)
+                taken.clear()
+            return
+        except _csv.Error as error:
+            if delimiter != "\t" or (len(taken) > 1 and "\t" not in taken[0]):
+                raise InvalidArgumentError(
+                    f"{path}, row {row}: a quote is not closed or not followed by {delimiter!r}, or a cell is too long "
+                    f"({error}); mend the row, or pass the right delimiter= or skip_rows="
+                ) from None
+        found = _TABBED_CELL.findall("\t" + taken[0].rstrip("\r\n"))
+        yield Record(row, [bare or quoted.replace('""', '"') for quoted, bare in found], bool(found[0][0]))
+        row += 1
+        put_back.extendleft(reversed(taken[1:]))
+        taken.clear()
 
 
 def likely_delimiter(sample: list[str]) -> str:
@@ -80,10 +107,12 @@ def likely_delimiter(sample: list[str]) -> str:
 
     def rows_alike(delimiter: str) -> int:
         widths = collections.Counter[int]()
-        split = csv.reader(
+        split = _csv.reader(
             map(str.strip if delimiter == " " else str, sample), delimiter=delimiter, skipinitialspace=True
         )
-        with contextlib.suppress(csv.Error):
+        if delimiter == "\t":
+            split = (record.cells for record in records("", sample, delimiter, 0))
+        with contextlib.suppress(_csv.Error, InvalidArgumentError):
             widths.update(len(cells) for cells in split if len(cells) > 1)
         return max(widths.values(), default=0)
 

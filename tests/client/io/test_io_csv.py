@@ -225,3 +225,26 @@ def test_saved_text_reads_back_as_it_was(device, tmp_path, name, width):
     with pytest.raises(errors.InvalidArgumentError, match="header="):
         eg.io.load(tmp_path / name, dtype="string")
     assert eg.all(eg.io.load(tmp_path / name, dtype="string", header=False) == eg.asarray(words[:1]))
+
+
+@pytest.mark.parametrize("delimiter", ",\t")
+@pytest.mark.parametrize("text", ["word" * 100_000, "a line\n" * 100_000], ids=["bare", "quoted"])
+def test_a_long_cell_is_read_and_the_programs_own_limit_stays(device, tmp_path, text, delimiter):
+    csv.writer(content := io.StringIO(), delimiter=delimiter).writerows([["note", "x"], [text, 1], ["short", 2]])
+    path = saved(tmp_path, content.getvalue())
+    assert eg.io.load(path, columns="x").numpy().tolist() == [1, 2]
+    assert eg.io.load(path, columns="note", dtype="string").numpy().tolist() == [text, "short"]
+    assert csv.field_size_limit() == 131_072
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["text first", "text last"])
+@pytest.mark.parametrize(
+    "texts",
+    [['"Hello" he said', "b"], ['"open', "b", "c"], ['"open', 'a 5" disk', '"a" or "b"', '"'], ["a", '"open']],
+    ids=str,
+)
+def test_between_tabs_a_quote_that_encloses_no_whole_cell_is_text(device, tmp_path, texts, order):
+    rows = [["note", "x"], *([text, str(number)] for number, text in enumerate(texts))]
+    path = saved(tmp_path, "".join("\t".join(row[::order]) + "\n" for row in rows))
+    assert eg.io.load(path, columns="x").numpy().tolist() == list(range(len(texts)))
+    assert eg.io.load(path, columns="note", dtype="string").numpy().tolist() == texts
