@@ -11,7 +11,9 @@
 
 Small reads from a store go through a `BlockCache`. Opens and reads check the object's version, so a reader never
 mixes two versions. For checkpoints, a scheme must support reading, listing, writing and deleting. An fsspec file system
-needs its own `mv` or `cp_file` to replace a file.
+needs its own `mv` or `cp_file` to replace a file. It reads URLs of its own schemes as it does for `fsspec.open`, and
+under another name gets what follows `://`. A file of unknown size, or a gs:// object with `Content-Encoding: gzip`, is
+downloaded to the temporary directory when it is opened; `stat` gives 0 or the compressed size.
 """
 
 from eagerly_core.fs import Files as _Files

@@ -1,14 +1,20 @@
 # ruff: noqa: F811  (fixtures are imported, then named as arguments)
 import contextlib
 import errno
+import functools
+import gzip
+import http.server
+import io
 import itertools
 import os
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
 from fsspec import AbstractFileSystem
+from fsspec.implementations.http import HTTPFileSystem
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 
@@ -386,9 +392,7 @@ class FailsPartWay:
 
 
 class WithRename(FailsPartWay, LocalFileSystem):
-    @classmethod
-    def _strip_protocol(cls, path):
-        return "/" + path.strip("/")
+    pass
 
 
 class WithRenameToNewNames(WithRename):
@@ -433,3 +437,111 @@ def test_a_file_system_that_could_only_overwrite_in_place_refuses_to():
     with pytest.raises(errors.UnimplementedError, match="neither mv nor cp_file"):
         fs.write_bytes("bare://bare/file", b"new")
     assert (fs.read_bytes("bare://bare/file"), fs.list_directory("bare://bare")) == (b"old", ["file"])
+
+
+def test_files_are_saved_and_loaded_with_only_the_rights_to_get_and_put(s3_server):
+    s3_server.request("PUT", "/unlisted-data")
+    for values in ([1, 2], [3]):
+        eg.io.save("s3://unlisted-data/deep/a.npy", np.array(values))
+        assert np.load(io.BytesIO(s3_server.request("GET", "/unlisted-data/deep/a.npy"))).tolist() == values
+        assert eg.io.load("s3://unlisted-data/deep/a.npy").numpy().tolist() == values
+    # A refusal is not taken for absence where that could destroy a file.
+    for call in (fs.exists, functools.partial(fs.create, append=True)):
+        with pytest.raises(errors.PermissionDeniedError, match="missing"):
+            call("s3://unlisted-data/absent")
+
+
+def test_absence_and_refusal_are_told_apart_where_only_a_prefix_may_be_listed(s3_server):
+    s3_server.request("PUT", "/team-files")
+    root = "s3://team-files/home/team"
+    assert not fs.exists(root)
+    fs.make_directories(f"{root}/a")
+    fs.write_bytes(f"{root}/secret", b"x")
+    fs.write_bytes(f"{root}/file", b"x")
+    assert (fs.list_directory(root), fs.exists(f"{root}/fil")) == (["a", "file", "secret"], False)
+    with fs.open(f"{root}/file") as reader:
+        fs.replace(f"{root}/file", f"{root}/moved")
+        with pytest.raises(errors.NotFoundError):
+            reader.read()
+    for path in (f"{root}/secret", "s3://team-files/home/other/file"):
+        with pytest.raises(errors.PermissionDeniedError):
+            fs.exists(path)
+
+
+def test_a_delete_whose_answer_is_lost_has_succeeded(gcs_server, gcs_bucket):
+    fs.write_bytes(f"{gcs_bucket}/a", b"x")
+    gcs_server.fail(f"DELETE /storage/v1/b/{gcs_bucket[5:]}/o/a", 503, times=1)
+    gcs_server.fail(f"DELETE /storage/v1/b/{gcs_bucket[5:]}/o/b", 503, times=1)
+    fs.replace(f"{gcs_bucket}/a", f"{gcs_bucket}/b")
+    fs.copy(f"{gcs_bucket}/b", f"{gcs_bucket}/c")
+    fs.delete(f"{gcs_bucket}/b")
+    assert fs.list_directory(gcs_bucket) == ["c"]
+
+
+def test_an_object_that_is_stored_compressed_is_read_as_its_content(gcs_server, gcs_bucket):
+    numbers = np.arange(1_000_000).reshape(-1, 2)
+    np.save(content := io.BytesIO(), numbers)
+    fs.write_bytes(path := f"{gcs_bucket}/a.npy", gzip.compress(content.getvalue(), 1))
+    gcs_server.request("PATCH", f"/storage/v1/b/{gcs_bucket[5:]}/o/a.npy", {"contentEncoding": "gzip"})
+    assert fs.read_bytes(path) == content.getvalue()
+    np.testing.assert_array_equal(eg.io.load(path, rows=(400_000, 400_002)).numpy(), numbers[400_000:400_002])
+
+
+def test_a_download_that_falls_silent_is_tried_again(gcs_server, gcs_bucket, monkeypatch):
+    fs.write_bytes(f"{gcs_bucket}/file", b"content")
+    gcs_server.fail(f"/download/storage/v1/b/{gcs_bucket[5:]}/", 0, times=1)
+    try:
+        with monkeypatch.context() as patch:
+            patch.setattr(stores, "_SILENCE", 0.5)
+            fs.configure("gs", token="anon", endpoint_url=gcs_server.endpoint)
+        assert fs.read_bytes(f"{gcs_bucket}/file") == b"content"
+    finally:
+        fs.configure("gs", token="anon", endpoint_url=gcs_server.endpoint)
+
+
+FORKING = """
+import multiprocessing, sys
+import eagerly as eg
+
+a, b = sys.argv[1:]
+eg.fs.write_bytes(a, b"content")
+eg.fs.read_bytes(a)
+child = multiprocessing.get_context("fork").Process(target=eg.fs.copy, args=(a, b), daemon=True)
+child.start()
+child.join(20)
+print(eg.fs.read_bytes(b))
+"""
+
+
+def test_a_store_works_on_both_sides_of_a_fork(bucket):
+    assert subprocess.check_output([sys.executable, "-c", FORKING, f"{bucket}/a", f"{bucket}/b"]) == b"b'content'\n"
+
+
+@pytest.mark.parametrize("scheme", ["disk", "local"])
+def test_a_registered_file_system_gets_absolute_paths(tmp_path, scheme):
+    fs.register(scheme, LocalFileSystem())
+    (tmp_path / "a").write_bytes(b"content")
+    fs.make_directories(f"{scheme}://{tmp_path}/deep/er")
+    fs.copy(f"{scheme}://{tmp_path}/a", f"{scheme}://{tmp_path}/deep/er/b")
+    assert (tmp_path / "deep/er/b").read_bytes() == b"content"
+    assert fs.glob(f"{scheme}://{tmp_path}/**/b") == [f"{scheme}://{tmp_path}/deep/er/b"]
+
+
+def test_files_are_read_from_a_web_server_that_gives_no_ranges_and_perhaps_no_size(tmp_path):
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def send_header(self, name, value):
+            if name != "Content-Length" or "unsized" not in self.path:
+                super().send_header(name, value)
+
+    fs.register("http", HTTPFileSystem())
+    numbers = np.arange(1000).reshape(-1, 2)
+    with http.server.HTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            for name in ("sized.npy", "unsized.npy"):
+                url = f"http://127.0.0.1:{server.server_port}/{name}"
+                assert not fs.exists(url)
+                np.save(tmp_path / name, numbers)
+                np.testing.assert_array_equal(eg.io.load(url, rows=(7, 9)).numpy(), numbers[7:9])
+        finally:
+            server.shutdown()

@@ -26,8 +26,8 @@ def open_checkpoint(files: fs.Files, path: fs.PathLike) -> Reader:
     """Opens a prefix, one of a checkpoint's files, the latest in a directory, or a SavedModel's variables."""
     path = files.check(path)
     parent, name = fs.split(path)
-    if not _is_bundle(files, path):
-        if files.is_directory(path):
+    if not _is_bundle(files, path, guess=True):
+        if (found := files.peek(path)) and found.is_directory:
             path = _choose(files, path)
         elif name in (STATE_FILE, *_SAVED_MODEL_FILES) and files.exists(path):
             path = _choose(files, parent)
@@ -43,9 +43,9 @@ def open_checkpoint(files: fs.Files, path: fs.PathLike) -> Reader:
     )
 
 
-def _is_bundle(files: fs.Files, path: str) -> bool:
+def _is_bundle(files: fs.Files, path: str, guess: bool = False) -> bool:
     # Adding to the name of a bucket would name another bucket.
-    return not fs.split(path)[0].endswith("://") and files.exists(index_path(path))
+    return not fs.split(path)[0].endswith("://") and bool((files.peek if guess else files.exists)(index_path(path)))
 
 
 def _exists(files: fs.Files, path: str) -> bool:
@@ -88,7 +88,7 @@ def _mention(names: Sequence[str]) -> str:
 
 
 def _choose(files: fs.Files, directory: str) -> str:
-    if _is_bundle(files, variables := fs.join(directory, "variables", "variables")):
+    if _is_bundle(files, variables := fs.join(directory, "variables", "variables"), guess=True):
         return variables
     if listed := history(files, directory):
         return listed[-1]

@@ -17,6 +17,7 @@ from eagerly_core.errors import (
     InvalidArgumentError,
     NotFoundError,
     OutOfRangeError,
+    PermissionDeniedError,
 )
 from eagerly_core.fs.cache import BlockCache
 from eagerly_core.fs.failures import coded
@@ -246,7 +247,7 @@ class FileSystem:
         stat = self.stat(path)
         if stat.is_directory:
             raise IsADirectoryError
-        return _RangeReader(self, path, stat)
+        return RangeReader(self, path, stat)
 
     def _create(self, path: str, *, append: bool, atomic: bool) -> Writer:
         writer = _UploadWriter(self, path, atomic)
@@ -257,11 +258,11 @@ class FileSystem:
                         copy_bytes(existing, writer)
                 elif "read" in self.supports and self.stat(path).is_directory:
                     raise IsADirectoryError
-        except NotFoundError:
-            pass
-        except BaseException:
-            writer.discard()
-            raise
+        except BaseException as error:
+            # A store may refuse to say that a name is free, and still take the upload.
+            if not isinstance(error, NotFoundError if append else (NotFoundError, PermissionDeniedError)):
+                writer.discard()
+                raise
         return writer
 
     def _forget(self, path: str) -> None:
@@ -275,15 +276,20 @@ def copy_bytes(reader: Reader, writer: Writer) -> None:
     reader.check_unchanged()
 
 
-class _RangeReader(Reader):
+class RangeReader(Reader):
     def __init__(self, system: FileSystem, path: str, stat: Stat) -> None:
         super().__init__(path, stat)
         self._system = system
+        self._whole = b""  # What a server that ignores ranges has sent.
 
     def _fetch(self, offset: int, size: int) -> bytes:
+        if self._whole:
+            return self._whole[offset : offset + size]
         expected = min(size, self.size - offset)
         data = self._system.read(self.path, offset, expected) if expected > 0 else b""
         self.check_unchanged()  # A read goes by name, so it may have found a later version than the one opened.
+        if 0 < expected < len(data) == self.size:
+            self._whole, data = data, data[offset : offset + size]
         if len(data) != max(0, expected):
             raise DataLossError(
                 f"{self.path} should have {self.size} bytes, but a read of {expected} at {offset} gave {len(data)}"

@@ -1,7 +1,9 @@
 """A bounded cache of file blocks in RAM. fsspec's caches belong to one open file, and have no age."""
 
+import os
 import threading
 import time
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
@@ -41,6 +43,10 @@ class BlockCache:
         self.capacity = capacity
         self.staleness = staleness
         self._clock = clock
+        self._start_empty()
+        _caches.add(self)
+
+    def _start_empty(self) -> None:
         self._lock = threading.RLock()
         self._files: dict[str, _File] = {}
         self._sizes: OrderedDict[tuple[str, int], int] = OrderedDict()  # Fetched blocks, least recently used first.
@@ -144,3 +150,13 @@ class BlockCache:
                 for name in [name for name in self._files if self._is_stale(name)]:
                     self.drop(name)
                 self._schedule_pruning()
+
+
+def _after_fork() -> None:
+    """A child lacks the threads that held a lock or were fetching a block."""
+    for cache in _caches:
+        cache._start_empty()
+
+
+_caches = weakref.WeakSet[BlockCache]()
+os.register_at_fork(after_in_child=_after_fork)

@@ -56,6 +56,13 @@ class Files:
         except NotFoundError:
             return None
 
+    def peek(self, path: PathLike) -> Stat | None:
+        """For a guess at a name: None also if that is refused, as S3 does for missing names that may not be listed."""
+        try:
+            return self._find(path)
+        except PermissionDeniedError:
+            return None
+
     def exists(self, path: PathLike) -> bool:
         return self._find(path) is not None
 
@@ -155,7 +162,7 @@ class Files:
         with self._using("move", source, "read", "write", "delete") as (system, old):
             if paths.scheme_of(old) != paths.scheme_of(new):
                 raise UnimplementedError(f"cannot move {old} to {new}, which has another scheme; copy it")
-            for path, stat in ((old, system.stat(old)), (new, self._find(new))):
+            for path, stat in ((old, system.stat(old)), (new, self.peek(new))):
                 if stat is not None and stat.is_directory:
                     raise FailedPreconditionError(f"cannot move {old} to {new}: {path} is a directory")
             if old != new:
@@ -184,7 +191,9 @@ class Files:
                 return
             parent, name = paths.split(normal)
             if name and not parent.endswith("://"):
-                self.make_directories(parent)
+                # Rights in a store may start at this prefix, and it needs no directories above.
+                with contextlib.suppress(*([] if paths.scheme_of(normal) == "file" else [PermissionDeniedError])):
+                    self.make_directories(parent)
             try:
                 self.make_directory(normal)
             except AlreadyExistsError:

@@ -35,7 +35,7 @@ def normalize(path: PathLike) -> str:
         raise PermissionDeniedError(f"{text} is a chained URL, and those are refused; name the file itself")
     scheme, rest = scheme_of(text), _URL.sub("", text, count=1) if _URL.match(text) else text
     if scheme != "file":
-        return f"{scheme}://{rest.strip('/')}"
+        return f"{scheme}://{rest.rstrip('/') or rest[:1]}"
     rest = os.path.expanduser(rest)
     return (rest if os.path.isabs(rest) else os.path.join(os.getcwd(), rest)).rstrip("/") or "/"
 

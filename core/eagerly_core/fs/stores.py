@@ -3,17 +3,23 @@
 import contextlib
 import os
 import secrets
+import tempfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from eagerly_core.errors import InvalidArgumentError, PermissionDeniedError, UnavailableError, UnimplementedError
 from eagerly_core.extras import require
-from eagerly_core.fs.base import PIECE, FileSystem, Stat
+from eagerly_core.fs.base import PIECE, FileSystem, RangeReader, Reader, Stat
 from eagerly_core.fs.cache import BlockCache
-from eagerly_core.fs.paths import join, split
+from eagerly_core.fs.local import LocalFileSystem
+from eagerly_core.fs.paths import join, scheme_of, split
 
-_VERSION_KEYS = ("generation", "ETag", "etag", "md5Hash", "ino", "mtime", "LastModified", "last_modified", "created")
+_VERSION_KEYS = (
+    "generation", "ETag", "etag", "md5Hash", "ino", "mtime", "created",
+    "LastModified", "Last-Modified", "last_modified",
+)  # fmt: skip
+_SILENCE = 60.0  # Seconds after which a request to Google's store is tried again.
 _PATIENCE = 15  # Seconds, retries included, for the look-up with which every use of an object starts.
 
 
@@ -23,9 +29,31 @@ class FsspecFileSystem(FileSystem):
     supports = ("read", "list", "write", "delete", "directories")
 
     def __init__(self, client: Any) -> None:
-        self._client = client
+        self._first_client = client
+        # By process. A parent's stays here, since its finalizer would close connections that the parent still uses.
+        self._clients = {os.getpid(): client}
+
+    @property
+    def _client(self) -> Any:
+        """An asynchronous client needs its event loop's thread, so a forked child makes its own."""
+        first, pid = self._first_client, os.getpid()
+        if not first.async_impl:
+            return first
+        if pid not in self._clients:
+            from fsspec import asyn
+
+            if asyn.iothread[0] is not None and not asyn.iothread[0].is_alive():
+                asyn.reset_lock()  # Newer releases of fsspec do this themselves.
+            self._clients[pid] = type(first)(*first.storage_args, **first.storage_options, skip_instance_cache=True)
+        return self._clients[pid]
 
     def _name(self, path: str) -> str:
+        """The client reads URLs of its own schemes, as it would for `fsspec.open`. Of others it gets the rest."""
+        client = self._client
+        protocols = [client.protocol] if isinstance(client.protocol, str) else client.protocol
+        takes_urls = "://" in client._strip_protocol(client.unstrip_protocol("host/name"))
+        if takes_urls or scheme_of(path) in protocols:
+            return str(client._strip_protocol(path))
         return path.partition("://")[2]
 
     def _call(self, method: str, *arguments: Any, **options: Any) -> Any:
@@ -36,10 +64,22 @@ class FsspecFileSystem(FileSystem):
         return self._call("info", self._name(path))
 
     def stat(self, path: str) -> Stat:
+        return _as_stat(self._info(path))
+
+    def _open(self, path: str) -> Reader:
         info = self._info(path)
         if info["type"] == "directory":
-            return Stat(0, is_directory=True)
-        return Stat(int(info["size"]), version=tuple(str(info[key]) for key in _VERSION_KEYS if key in info))
+            raise IsADirectoryError
+        # Google's store gives an object that is stored compressed only whole, and knows only its compressed size.
+        is_compressed = info.get("contentEncoding") == "gzip"
+        if info["size"] is not None and not is_compressed:
+            return RangeReader(self, path, _as_stat(info))
+        with tempfile.TemporaryDirectory(prefix="eagerly-download-") as directory:
+            options: dict[str, Any] = {"headers": {}} if is_compressed else {}  # Keeps gcsfs to one request.
+            self._call("get_file", self._name(path), copy := join(directory, "copy"), **options)
+            reader = LocalFileSystem()._open(copy)
+        reader.path = path
+        return reader
 
     def read(self, path: str, offset: int, size: int) -> bytes:
         return bytes(self._call("cat_file", self._name(path), start=offset, end=offset + size))
@@ -64,7 +104,7 @@ class FsspecFileSystem(FileSystem):
             self._rename_over(source, target)
         elif self._defines("cp_file"):  # A store without a rename shows a copy only when it is whole.
             self._call("cp_file", self._name(source), self._name(target))
-            self._call("rm_file", self._name(source))
+            self._remove(self._name(source))
         elif self._exists(target):
             raise UnimplementedError(
                 f"cannot replace {target}: {type(self._client).__name__} has neither mv nor cp_file, so a failure "
@@ -86,7 +126,7 @@ class FsspecFileSystem(FileSystem):
             except BaseException:
                 self._rename(old, target)
                 raise
-            self._call("rm_file", self._name(old))
+            self._remove(self._name(old))
 
     def _rename(self, source: str, target: str) -> None:
         self._call("mv", self._name(source), self._name(target))
@@ -102,6 +142,11 @@ class FsspecFileSystem(FileSystem):
             getattr(own, "__func__", own) is not getattr(AbstractFileSystem, name) for name, own in found.items()
         )
 
+    def _remove(self, name: str) -> None:
+        """For a file that was just found. A client that repeats its request may hear that the file is missing."""
+        with contextlib.suppress(FileNotFoundError):
+            self._call("rm_file", name)
+
     def _exists(self, path: str) -> bool:
         return bool(self._call("exists", self._name(path)))
 
@@ -111,19 +156,25 @@ class FsspecFileSystem(FileSystem):
             yield
         except BaseException:
             with contextlib.suppress(Exception):
-                self._call("rm_file", self._name(path))
+                self._remove(self._name(path))
             raise
 
     def delete(self, path: str) -> None:
         if self.stat(path).is_directory:
             raise IsADirectoryError
-        self._call("rm_file", self._name(path))
+        self._remove(self._name(path))
 
     def make_directory(self, path: str) -> None:
         self._call("mkdir", self._name(path))
 
     def delete_directory(self, path: str) -> None:
         self._call("rmdir", self._name(path))
+
+
+def _as_stat(info: Any) -> Stat:
+    if info["type"] == "directory":
+        return Stat(0, is_directory=True)
+    return Stat(int(info["size"] or 0), version=tuple(str(info[key]) for key in _VERSION_KEYS if key in info))
 
 
 def _beside(path: str) -> str:
@@ -141,7 +192,7 @@ class ObjectStore(FsspecFileSystem):
         self._upload_options = upload_options
 
     def _name(self, path: str) -> str:
-        name = super()._name(path)
+        name = path.partition("://")[2].lstrip("/")
         if not name:
             raise InvalidArgumentError(f"{path} names no bucket; write {path}BUCKET/NAME")
         return name
@@ -155,7 +206,8 @@ class ObjectStore(FsspecFileSystem):
         try:
             return super()._call(method, *arguments, **options)
         except Exception as error:
-            status, name = _http_status(error), options.get("Bucket") or arguments[-1]
+            status = _http_status(error)
+            name = options.get("Bucket") or arguments[0 if method == "get_file" else -1]
             if status == 416:  # The range starts past the end.
                 return b""
             if status in (401, 403):
@@ -184,7 +236,7 @@ class ObjectStore(FsspecFileSystem):
 
     def replace(self, source: str, target: str) -> None:
         self._call("cp_file", self._object(source), self._object(target))
-        self._call("rm_file", self._object(source))
+        self._remove(self._object(source))
 
     def delete(self, path: str) -> None:
         self._object(path)
@@ -196,24 +248,56 @@ class ObjectStore(FsspecFileSystem):
         self._call("pipe_file", self._name(path) + "/", b"")
 
     def delete_directory(self, path: str) -> None:
-        self._call("rm_file", self._object(path) + "/")
+        self._remove(self._object(path) + "/")
 
 
 class _S3Store(ObjectStore):
+    """S3 answers 403 for a missing key unless the whole bucket may be listed, so a listing decides what it means."""
+
     def _info(self, path: str) -> Any:
+        bucket, _, key = self._name(path).partition("/")
         try:
             return super()._info(path)
         except FileNotFoundError:
             # s3fs looks at only one page of the listing, and S3 may send empty pages before the first name.
-            bucket, _, key = self._name(path).partition("/")
-            request = {"Bucket": bucket, "Prefix": f"{key}/", "Delimiter": "/", **self._client.req_kw}
-            while key:
-                page = self._call("call_s3", "list_objects_v2", **request)
-                if page.get("Contents") or page.get("CommonPrefixes"):
-                    return {"type": "directory"}
-                if not page.get("IsTruncated"):
-                    break
-                request["ContinuationToken"] = page["NextContinuationToken"]
+            if not key or self._first_name(bucket, f"{key}/") is None:
+                raise
+        except PermissionDeniedError as refusal:
+            if not key:
+                raise
+            try:
+                is_directory = self._first_name(bucket, f"{key}/") is not None
+            except PermissionDeniedError:
+                why = "S3 also answers so for a missing name, to those who may not list it"
+                raise PermissionDeniedError(f"{refusal.message}. {why}") from refusal
+            if not is_directory:
+                if self._is_listed(bucket, key):
+                    raise
+                raise FileNotFoundError from None
+        return {"type": "directory"}
+
+    def _is_listed(self, bucket: str, key: str) -> bool:
+        try:
+            return self._first_name(bucket, key) == key
+        except PermissionDeniedError:
+            return False  # The rights start just below it, so it is meant as a directory.
+
+    def _first_name(self, bucket: str, prefix: str) -> str | None:
+        request = {"Bucket": bucket, "Prefix": prefix, "Delimiter": "/", **self._client.req_kw}
+        while True:
+            page = self._call("call_s3", "list_objects_v2", **request)
+            for entry in (*page.get("Contents", ()), *page.get("CommonPrefixes", ())):
+                return str(entry.get("Key") or entry["Prefix"])
+            if not page.get("IsTruncated"):
+                return None
+            request["ContinuationToken"] = page["NextContinuationToken"]
+
+    def _call(self, method: str, *arguments: Any, **options: Any) -> Any:
+        try:
+            return super()._call(method, *arguments, **options)
+        except PermissionDeniedError:
+            if method in ("cat_file", "cp_file"):
+                self._info(f"s3://{arguments[0]}")  # It may have been deleted since it was found.
             raise
 
 
@@ -256,6 +340,12 @@ def gcs(**options: Any) -> FileSystem:
     client = require("gcsfs.core", "gs:// paths", extra="gcs").GCSFileSystem
     options = _with_user_settings(client, options)
     options.setdefault("token", _google_credentials())
+    if options.get("requests_timeout") is None:
+        import aiohttp
+
+        # Older releases of gcsfs wait for ever, even if the session has a timeout.
+        limits = aiohttp.ClientTimeout(sock_connect=_SILENCE / 2, sock_read=_SILENCE)
+        options["requests_timeout"] = (options.get("session_kwargs") or {}).get("timeout", limits)
     hint = "for a private bucket set GOOGLE_APPLICATION_CREDENTIALS, or run `gcloud auth application-default login`"
     return ObjectStore(client(**options), hint, chunksize=2 * PIECE)
 

@@ -42,6 +42,30 @@ def test_a_manager_works_in_a_bucket(workers_with_stores, request, bucket, withi
     assert eg.fs.list_directory(manager.directory) == ["checkpoint", *shards, "ckpt-2.index"]
 
 
+def test_a_manager_works_where_only_its_own_prefix_may_be_listed(workers_with_stores, s3_server):
+    s3_server.request("PUT", "/team-runs")
+    manager = Manager("s3://team-runs/home/team", keep=1, shared=True)
+    with eg.connect(workers_with_stores):
+        source, target = eg.Variable(W, device=T0), eg.Variable(W * 0, device=T1)
+        assert manager.restore({"w": target}) is None
+        for step in (1, 2):
+            manager.save(step, {"w": source.assign_add(W)})
+        assert (manager.restore({"w": target}), manager.steps) == (2, [2])
+        assert_same_bits(target.numpy(), W * 3)
+    assert_same_bits(load(manager.directory)["w"], W * 3)
+
+
+def test_a_checkpoint_is_read_without_the_right_to_list_but_not_saved(s3_server, tmp_path):
+    s3_server.request("PUT", "/unlisted-runs")
+    Manager(tmp_path).save(1, {"w": W})
+    for path in tmp_path.iterdir():
+        eg.fs.copy(path, f"s3://unlisted-runs/run/{path.name}", overwrite=True)
+    for name in ("ckpt-1", "ckpt-1.index", "checkpoint"):
+        assert_same_bits(load(f"s3://unlisted-runs/run/{name}")["w"], W)
+    with pytest.raises(errors.PermissionDeniedError, match="list"):
+        save("s3://unlisted-runs/run/m", {"w": W})
+
+
 class Flat(eg.fs.FileSystem):
     """A store with no rename, which calls `after_change` each time that it has changed."""
 
