@@ -31,10 +31,12 @@ services:
       EAGERLY_THREADS: ${EAGERLY_THREADS:-1}
       EAGERLY_MEMORY_LIMIT: ${EAGERLY_MEMORY_LIMIT:-}
       EAGERLY_ALLOW_CODE: ${EAGERLY_ALLOW_CODE:-}
-    volumes: ["data:/data"]
+    # Tensors spill to /var/tmp, since /tmp is in memory.
+    volumes: ["data:/data", "spill:/var/tmp"]
     depends_on: [coordinator]
     deploy:
       replicas: 2
 
 volumes:
   data:
+  spill:

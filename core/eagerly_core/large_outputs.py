@@ -1,33 +1,46 @@
-"""How a kernel gets the memory for a large output, alone or as a node of a function."""
+"""How a kernel gets the memory for a large output or large temporaries, alone or as a node of a function."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from eagerly_core.ops.registry import Kernel, Op
 from eagerly_core.runtime import Runtime
-from eagerly_core.specs import Spec
+from eagerly_core.specs import LARGE, Spec, total_bytes
 
 
-def total_bytes(specs: Sequence[Spec]) -> int:
-    """A variable counts as its value, and an unknown size as nothing."""
-    return sum((spec.held or spec).nbytes or 0 for spec in specs)
+def is_large(op: Op, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> bool:
+    """Whether a call must be checked against the memory limit."""
+    if total_bytes(outputs) >= LARGE:
+        return True
+    return (op.scratch is not None or _is_sized_by_data(op, outputs)) and total_bytes(inputs) >= LARGE
+
+
+def _is_sized_by_data(op: Op, outputs: Sequence[Spec]) -> bool:
+    return not (op.stateful or op.any_engine) and any(spec.size is None for spec in outputs)
 
 
 def within_limit(
     op: Op, kernel: Kernel, runtime: Runtime, inputs: Sequence[Spec], outputs: Sequence[Spec], leaves: bool
 ) -> Kernel:
     """The kernel behind the memory limit. An output that `leaves` the process is born where it is cheap to send."""
-    engine, needed = runtime.engine, total_bytes(outputs)
-    may_be_view = not op.fresh and "out" not in op.kernel_keywords
+    engine, needed, perhaps = runtime.engine, total_bytes(outputs), 0
+    may_be_view = not op.fresh and "out" not in op.kernel_keywords and op.scratch is None
+    if op.scratch is not None:
+        needed += op.scratch(inputs, outputs)
+    elif _is_sized_by_data(op, outputs):
+        perhaps = 4 * total_bytes(inputs)
+    elif not (op.view or op.copies or op.any_engine or op.stateful or engine.overwrites(op)):
+        perhaps = 2 * needed  # A guess at the temporaries of an op that does not state them.
     if may_be_view and needed <= total_bytes(inputs):
-        needed = 0  # It is judged once it exists.
+        needed, perhaps = 0, perhaps * 3 // 2  # It is judged once it exists.
+    leaves = leaves and len(outputs) == 1 and total_bytes(outputs) >= LARGE
 
     def run(*values: Any) -> Any:
-        if leaves and len(outputs) == 1 and (out := engine.allocate(op, outputs[0], runtime)) is not None:
-            return kernel(*values, out=out)
-        runtime.host.reserve(needed)
-        result = kernel(*values)
-        if may_be_view:
+        with runtime.host.claim(needed, perhaps):
+            if leaves and (out := engine.allocate(op, outputs[0], runtime)) is not None:
+                return kernel(*values, out=out)
+            result = kernel(*values)
+        if not needed:
             runtime.host.reserve(0)
         return result
 

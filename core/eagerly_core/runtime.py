@@ -1,5 +1,6 @@
 """What a kernel may ask of the task that runs it."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
@@ -31,6 +32,14 @@ class Host:
 
     def reserve(self, nbytes: int) -> None:
         """Raises ResourceExhaustedError if the process may not take this much more memory."""
+
+    def claim(self, nbytes: int, perhaps: int = 0) -> contextlib.AbstractContextManager[None]:
+        """As `reserve`, and keeps the room from other threads until the block ends.
+
+        It also makes room for `perhaps` more bytes, as far as it can.
+        """
+        self.reserve(nbytes)
+        return contextlib.nullcontext()
 
 
 class Runtime:

@@ -1,6 +1,7 @@
 """What is known of a tensor before it is computed."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 from eagerly_core import dtypes
@@ -41,6 +42,11 @@ class Spec(NamedTuple):
 
     def __str__(self) -> str:
         return dtypes.name(self.dtype) + format_shape(self.shape)
+
+
+def total_bytes(specs: Iterable[Spec]) -> int:
+    """A variable counts as its value, and an unknown size as nothing."""
+    return sum((spec.held or spec).nbytes or 0 for spec in specs)
 
 
 _LARGEST_STATIC = 4 * MAX_RANK

@@ -2,32 +2,73 @@
 
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from eagerly_core import dtypes
-from eagerly_core.dtypes import Array
+from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError
-from eagerly_core.runtime import Runtime
-from eagerly_core.specs import Spec, compatible, spec_of
+from eagerly_core.runtime import Host, Runtime
+from eagerly_core.specs import LARGE, Spec, compatible, spec_of
 
 
-class _Storage:
-    __slots__ = ("__weakref__", "array", "lock")
+class OnDisk(Protocol):
+    dtype: DType
+    shape: tuple[int, ...]
+
+    def load(self) -> Array: ...
+
+
+class Storage:
+    """The value is `array`, or while that is None, `spilled`."""
+
+    __slots__ = ("__weakref__", "array", "loaded_at", "lock", "spilled")
 
     def __init__(self, array: Array | None = None) -> None:
         self.array = array
+        self.spilled: OnDisk | None = None
+        self.loaded_at = 0.0
         self.lock = threading.Lock()
 
     def references(self) -> int:
         return sys.getrefcount(self.array)
 
+    def describe(self) -> Spec | None:
+        """The spec of the value, wherever that is, or None if there is none."""
+        with self.lock:
+            value = self.spilled or self.array
+            return None if value is None else Spec(value.dtype, value.shape)
+
+    def bring_back(self) -> Array | None:
+        """Call it with the lock held."""
+        if self.spilled is not None:
+            self.array, self.spilled, self.loaded_at = self.spilled.load(), None, time.monotonic()
+        return self.array
+
+    # These two never wait for the lock, because its holder may be waiting for the thread that spills.
+
+    def peek(self) -> Array | None:
+        """The array, unless it is in use. While it is held, updates go to a copy."""
+        if not self.lock.acquire(blocking=False):
+            return None
+        array = self.array
+        self.lock.release()
+        return array
+
+    def replace(self, array: Array, spilled: OnDisk) -> None:
+        """Lets go of an array that `peek` gave, if it is still the value."""
+        if self.lock.acquire(blocking=False):
+            if self.array is array:
+                self.array, self.spilled = None, spilled
+            self.lock.release()
+
 
 # Measured, because interpreters differ in how many references the asking itself takes.
-_ONLY_OURS = _Storage(np.empty(1)).references()
+_ONLY_OURS = Storage(np.empty(1)).references()
 
 
 class VariableTable:
@@ -35,12 +76,12 @@ class VariableTable:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._named: weakref.WeakValueDictionary[tuple[str, str], _Storage] = weakref.WeakValueDictionary()
-        self.initialized: set[_Storage] = set()
+        self._named: weakref.WeakValueDictionary[tuple[str, str], Storage] = weakref.WeakValueDictionary()
+        self.initialized: set[Storage] = set()
 
-    def storage(self, container: str, shared_name: str) -> _Storage:
+    def storage(self, container: str, shared_name: str) -> Storage:
         with self._lock:
-            return self._named.setdefault((container, shared_name), _Storage())
+            return self._named.setdefault((container, shared_name), Storage())
 
 
 class _TableChoice:
@@ -63,38 +104,41 @@ class VariableHandle:
     Each method is atomic, and leaves the value as it was if it raises.
     """
 
-    __slots__ = ("__weakref__", "_initialized", "_storage", "held", "name")
+    __slots__ = ("__weakref__", "_host", "_initialized", "held", "name", "storage")
     dtype = dtypes.resource
 
-    def __init__(self, held: Spec, name: str, table: VariableTable | None = None, container: str = "") -> None:
+    def __init__(
+        self, held: Spec, name: str, table: VariableTable | None = None, container: str = "", host: Host | None = None
+    ) -> None:
+        self._host = host
         self.held = held
         self.name = name
-        self._storage = _Storage() if table is None else table.storage(container, name)
+        self.storage = Storage() if table is None else table.storage(container, name)
         self._initialized = None if table is None else table.initialized
 
     def __str__(self) -> str:
         return f"variable {self.name!r}" if self.name else "the variable"
 
     def is_initialized(self) -> bool:
-        return self._storage.array is not None
+        return self.storage.describe() is not None
 
     def read(self) -> Array:
         """The value. Holding it, or a view of it, keeps later updates away from its buffer."""
-        with self._storage.lock:
+        with self.storage.lock:
             return self._current()
 
     def extract(self, part: Callable[[Array], Any]) -> Any:
         """What `part` takes from the value. It should be a copy, or the next update must copy everything."""
-        with self._storage.lock:
+        with self.storage.lock:
             return part(self._current())
 
     def assign(self, value: Any, *, overwrite: bool = True) -> None:
         array = np.asarray(value)
         self._check(array, "cannot assign {found} to {self}, which holds {held}")
-        storage = self._storage
+        storage = self.storage
         with storage.lock:
-            if overwrite or storage.array is None:
-                storage.array = array
+            if overwrite or (storage.array is None and storage.spilled is None):
+                storage.array, storage.spilled = array, None
             else:
                 self._current()
             if self._initialized is not None:
@@ -102,34 +146,48 @@ class VariableHandle:
 
     def combine(self, ufunc: np.ufunc, operand: Any) -> None:
         """Replaces the value with `ufunc(value, operand)`."""
-        storage = self._storage
+        storage = self.storage
         with storage.lock:
             in_place = self._may_write()
             array = self._current()
             if operand.shape != array.shape or operand.dtype != array.dtype:
                 raise InvalidArgumentError(f"cannot update {self}, which holds {spec_of(array)}, by {spec_of(operand)}")
-            storage.array = ufunc(array, operand, out=array if in_place else np.empty(array.shape, array.dtype))
+            storage.array = ufunc(array, operand, out=array if in_place else self._empty_like(array))
 
     def update(self, change: Callable[[Array], object]) -> None:
         """Lets `change` write to the value. It must raise before its first write, or not at all."""
-        storage = self._storage
+        storage = self.storage
         with storage.lock:
-            array = self._current() if self._may_write() else self._current().copy()
+            if self._may_write():
+                array = self._current()
+            else:
+                old = self._current()
+                array = self._empty_like(old)
+                array[...] = old
             change(array)
             storage.array = array
 
     def destroy(self) -> bool:
         """Frees the value, and says whether there was one."""
-        storage = self._storage
+        storage = self.storage
         with storage.lock:
-            existed, storage.array = storage.array is not None, None
+            existed = storage.array is not None or storage.spilled is not None
+            storage.array = storage.spilled = None
             if self._initialized is not None:
                 self._initialized.discard(storage)
         return existed
 
+    def _empty_like(self, array: Array) -> Array:
+        if array.nbytes >= LARGE and self._host is not None:
+            with self._host.claim(array.nbytes):
+                pass
+        return np.empty(array.shape, array.dtype)
+
     def _may_write(self) -> bool:
+        storage = self.storage
+        if storage.array is None:
+            storage.bring_back()
         # Tensors, views, queued sends and saves all keep a reference to the array that owns the buffer.
-        storage = self._storage
         if storage.references() != _ONLY_OURS or storage.array is None:
             return False
         # A write through a reshape counts on the usual order of elements.
@@ -137,8 +195,8 @@ class VariableHandle:
         return flags.owndata and flags.writeable and flags.c_contiguous
 
     def _current(self) -> Array:
-        array = self._storage.array
-        if array is None:
+        array = self.storage.array
+        if array is None and (array := self.storage.bring_back()) is None:
             raise FailedPreconditionError(f"{self} has no value: it was destroyed, or never assigned")
         if array.shape != self.held.shape or array.dtype != self.held.dtype:
             self._check(array, "{self} holds {found}, but was declared here as {held}")

@@ -25,8 +25,8 @@ spec:
       containers:
         - name: eagerly
           args: [worker, --coordinator, "eagerly-coordinator:7470"]
-          # The worker refuses an op that would take it past its memory request. The room between that and
-          # the limit is for kernels' temporary arrays, which it cannot foresee.
+          # The worker spills to disk to stay within its memory request. The room between that and
+          # the limit is for the temporary arrays that it cannot foresee.
           resources:
             requests: {cpu: "1", memory: 3Gi}
             limits: {cpu: "2", memory: 4Gi}

@@ -246,10 +246,13 @@ def _worker_counts(workers: int | Mapping[str, int]) -> dict[str, int]:
     return counts
 
 
-def local_arguments(plugins: Iterable[str | os.PathLike[str]], memory_limit: int | str | None) -> list[str]:
+def local_arguments(
+    plugins: Iterable[str | os.PathLike[str]], memory_limit: int | str | None, spill_dir: str | os.PathLike[str] | None
+) -> list[str]:
     """The flags of workers that act for the user who starts them."""
     plugins = [plugins] if isinstance(plugins, str | os.PathLike) else plugins
     arguments = ["--allow-code", "--allow-path=*", *(f"--plugin={os.fspath(plugin)}" for plugin in plugins)]
+    arguments += [] if spill_dir is None else [f"--spill-dir={os.fspath(spill_dir)}"]
     return arguments if memory_limit is None else [*arguments, f"--memory-limit={memory_limit}"]
 
 

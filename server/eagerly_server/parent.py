@@ -4,12 +4,14 @@ import contextlib
 import os
 import threading
 import time
+from collections.abc import Callable
 
 PARENT_VARIABLE = "EAGERLY_PARENT"  # "pid:descriptor", where the descriptor is a pipe that takes one line.
 READY = "listening on "
 _POLL_SECONDS = 0.1
 
 _report_to: int | None = None
+last_steps: list[Callable[[], None]] = []  # Quick ones, for a process whose parent has gone.
 
 
 def follow() -> None:
@@ -25,7 +27,11 @@ def _exit_after(parent: int) -> None:
     # Linux's parent-death signal follows the parent's thread, and a pipe stays open in the parent's forks.
     while os.getppid() == parent:
         time.sleep(_POLL_SECONDS)
-    os._exit(0)
+    try:
+        for step in last_steps:
+            step()
+    finally:
+        os._exit(0)
 
 
 def report(line: str) -> bool:

@@ -187,7 +187,10 @@ def test_a_client_that_is_a_task_keeps_its_rights_to_itself(tmp_path):
 
 @pytest.fixture(scope="module")
 def limited():
+    """Workers whose disks are full, so that they cannot make room by spilling."""
     with eg.LocalCluster(2, memory_limit=200 * MIB) as cluster:
+        for pid in cluster.pids.values():
+            psutil.Process(pid).rlimit(psutil.RLIMIT_FSIZE, (0, 0))
         yield cluster
 
 

@@ -26,7 +26,8 @@ class HostedTask:
         # Other clients get what the command's variables would grant them.
         roots = [root for root in os.environ.get("EAGERLY_ALLOW_PATH", "").split(",") if root]
         code, paths = is_switched_on("EAGERLY_ALLOW_CODE"), None if "*" in roots else roots
-        self._worker = Worker(listen, security, task=task, allow_code=code, allowed_paths=paths)
+        # It has no memory limit, because most of this process's memory is the program's, which it cannot spill.
+        self._worker = Worker(listen, security, task=task, allow_code=code, allowed_paths=paths, memory_limit=0)
         self.own_contexts = self._worker.own_contexts
         self._joiner: Joiner | None = None
         self._stopped = False

@@ -13,7 +13,8 @@ class LocalCluster(ManagedCluster):
     """Worker processes on loopback, under a token of their own.
 
     `workers` is a count, or counts by job such as `{"ps": 1, "worker": 2}`. Each worker imports `plugins`, and
-    keeps its whole process within `memory_limit`: a number of bytes, or a size such as "4GiB". The workers may
+    keeps its whole process within `memory_limit`: a number of bytes, or a size such as "4GiB", and by default its
+    share of the memory. Near that, it moves tensors to a folder of its own in `spill_dir`. The workers may
     use the user's files and take uploaded modules. They divide the cores unless `threads` says how many
     BLAS threads each has, and never outlive this process.
     """
@@ -24,10 +25,11 @@ class LocalCluster(ManagedCluster):
         plugins: Iterable[str | os.PathLike[str]] = (),
         *,
         memory_limit: int | str | None = None,
+        spill_dir: str | os.PathLike[str] | None = None,
         threads: int | None = None,
     ) -> None:
         if threads is not None and not (isinstance(threads, numbers.Integral) and threads >= 1):
             raise InvalidArgumentError(f"threads is a whole number from 1, or None, not {threads!r:.80}")
         close_abandoned()
-        arguments = local_arguments(plugins, memory_limit) + [f"--threads={threads}"] * (threads is not None)
+        arguments = local_arguments(plugins, memory_limit, spill_dir) + [f"--threads={threads}"] * (threads is not None)
         super().__init__(LocalProcess, workers, "127.0.0.1:0", arguments)

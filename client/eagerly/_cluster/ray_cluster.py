@@ -30,11 +30,14 @@ class RayCluster(ManagedCluster):
         plugins: Iterable[str | os.PathLike[str]] = (),
         *,
         memory_limit: int | str | None = None,
+        spill_dir: str | os.PathLike[str] | None = None,
         actor_options: Mapping[str, Any] | None = None,
         timeout: float | None = 60,
     ) -> None:
         spawn = functools.partial(_RayProcess, {"num_cpus": 1, **(actor_options or {})}, seconds(timeout))
-        super().__init__(spawn, workers, "0.0.0.0:0", local_arguments(plugins, memory_limit), seconds(timeout))
+        super().__init__(
+            spawn, workers, "0.0.0.0:0", local_arguments(plugins, memory_limit, spill_dir), seconds(timeout)
+        )
 
 
 def _connected_ray(timeout: float) -> Any:

@@ -15,7 +15,8 @@ from google.protobuf.message import DecodeError
 
 from eagerly_core.errors import InvalidArgumentError, ResourceExhaustedError, UnavailableError, as_error
 from eagerly_core.transport import rpc
-from eagerly_server.worker.host import WorkerHost, resident_bytes
+from eagerly_server.worker.capacity import resident_bytes
+from eagerly_server.worker.host import WorkerHost
 from eagerly_tensorflow.protocol import LARGEST_MESSAGE
 
 MOST_CONNECTIONS = 4096

@@ -7,6 +7,8 @@ import abc
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from eagerly_core import dtypes
 from eagerly_core.dtypes import Array
 from eagerly_core.parked import Parked
@@ -28,6 +30,10 @@ class Engine(abc.ABC):
     @abc.abstractmethod
     def to_host(self, array: Any) -> Array:
         """The content of one of this engine's arrays, once it has been computed."""
+
+    def in_host_memory(self, value: Any) -> Array | None:
+        """A NumPy array over the very memory of `value`, which lets a worker spill it. Else None."""
+        return value if isinstance(value, np.ndarray) and not value.dtype.hasobject else None
 
     def synchronize(self) -> None:  # noqa: B027
         """Waits for every kernel that has been started."""

@@ -12,13 +12,13 @@ from eagerly_core.errors import as_error
 from eagerly_core.graph import ir
 from eagerly_core.graph.ir import Edge, Function, Node
 from eagerly_core.graph.schedule import Plan, Scheduler
-from eagerly_core.large_outputs import total_bytes, within_limit
+from eagerly_core.large_outputs import is_large, within_limit
 from eagerly_core.library.control.identity import const, send_to
 from eagerly_core.library.state.variable_ops import read_variable
 from eagerly_core.ops.registry import Kernel, Op
 from eagerly_core.parked import Parked
 from eagerly_core.runtime import Runtime
-from eagerly_core.specs import LARGE, Spec, spec_of
+from eagerly_core.specs import LARGE, Spec, spec_of, total_bytes
 from eagerly_core.timeline import Label, describe
 
 
@@ -86,7 +86,7 @@ class _Compiler(Scheduler):
             kernel = shortcut
             declared = zip(arguments, node.op.signature.inputs, strict=True)
             arguments = [edge for edge, arg in declared if arg.name not in node.op.static]
-        elif not node.functions and node.op is not read_variable and total_bytes(node.specs) >= LARGE:
+        elif not node.functions and node.op is not read_variable and is_large(node.op, inputs, node.specs):
             kernel = _large(node.op, kernel, self._runtime, inputs, node.specs, self._leaves(node))
         if any(spec.dtype is dtypes.string for spec in node.specs):
             kernel = _with_string_arrays(kernel, node.op.signature.has_one_output)
@@ -155,7 +155,7 @@ def _checked(node: Node, kernel: Kernel, runtime: Runtime, leaves: bool) -> Kern
     def run(*inputs: Any) -> Any:
         specs = op.specs_of(inputs, attrs, engine)
         outputs = op.resolve(specs, given).outputs
-        if total_bytes(outputs) < LARGE:
+        if not is_large(op, specs, outputs):
             return kernel(*inputs)
         return _large(op, kernel, runtime, specs, outputs, leaves)(*inputs)
 

@@ -46,6 +46,7 @@ from eagerly_protos.v1.graph_pb2 import OpDef
 Kernel: TypeAlias = Callable[..., Any]
 Shortcut: TypeAlias = Callable[[Sequence[Spec], Spec, Mapping[str, Any]], Kernel | None]
 Binder: TypeAlias = Callable[[Mapping[str, Any], Runtime], Kernel | None]
+Scratch: TypeAlias = Callable[[Sequence[Spec], Sequence[Spec]], int]
 Gradient: TypeAlias = Callable[..., Sequence[Any]]
 
 _CACHED_CALLS = 512
@@ -114,6 +115,7 @@ class Op:
     | `neutral` | For each input, the number that makes the output equal the other input, or None |
     | `shape_only` | It reads the dtype and shape of its input, and not the elements |
     | `any_engine` | Its kernel only passes arrays on, so it serves every engine as it is |
+    | `scratch` | From the input and output specs, the most bytes that its kernel takes beside outputs of known size |
     | `replica_attr` | The attr to which a parallel device adds each member's index |
     | `joins_clients` | It is, or it calls, a collective whose other members are run by other clients |
     | `label` | Gives its kind and name on a timeline, from its attrs |
@@ -145,6 +147,7 @@ class Op:
         neutral: Sequence[int | None] = (),
         shape_only: bool = False,
         any_engine: bool = False,
+        scratch: Scratch | None = None,
         replica_attr: str = "",
         joins_clients: bool = False,
         label: Callable[[Mapping[str, Any]], tuple[str, str]] | None = None,
@@ -162,7 +165,7 @@ class Op:
         self.fresh, self.view, self.shape_only = fresh or isinstance(kernel, np.ufunc), view, shape_only
         self.copies, self.keeps_elements, self.neutral = copies, keeps_elements, neutral
         self.any_engine, self.replica_attr, self.joins_clients = any_engine, replica_attr, joins_clients
-        self._label = label
+        self.scratch, self._label = scratch, label
         self.gradient_rule: Gradient | None = None
         self.shortcut_rule: Shortcut | None = None
         self.view_rule: Shortcut | None = None

@@ -81,6 +81,11 @@ class FrameReader:
             raise ResourceExhaustedError("a shared segment did not arrive; the process may have too many open files")
         fd = self.fds.popleft()
         try:
+            try:
+                self._reserve(size)
+            except ResourceExhaustedError as error:
+                self._borrower.borrow(fd, loan, offset, size)  # Dropping it ends the loan.
+                return ResourceExhaustedError(f"no room to receive {size:,} bytes: {error}")
             return self._borrower.borrow(fd, loan, offset, size)
         finally:
             os.close(fd)

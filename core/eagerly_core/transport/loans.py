@@ -24,6 +24,7 @@ class Loans:
                 described.append(Attachment(size=array.size))
                 following.append(array)
             else:
+                shared[0].lent = True
                 loan = next(self._numbers)
                 self._lent[loan] = (shared[0], array)
                 described.append(Attachment(size=array.size, loan=loan, offset=shared[1]))

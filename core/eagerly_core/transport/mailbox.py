@@ -1,5 +1,6 @@
 """Where pushed values wait for the op that will ask for them."""
 
+import functools
 import math
 import threading
 import time
@@ -38,6 +39,17 @@ class Mailbox:
 
     def holds(self, op_id: Hashable) -> bool:
         return op_id in self._boxes
+
+    def waiting(self) -> list[tuple[Any, Callable[[Any, Any], None]]]:
+        """Each value, with a function that takes it and another, and puts the other in its place if it still waits."""
+        with self._lock:
+            queues = [queue for box in self._boxes.values() for queue in box.values()]
+            return [(value, functools.partial(self._replace, queue)) for queue in queues for value in queue]
+
+    def _replace(self, queue: deque[Any], old: Any, new: Any) -> None:
+        with self._lock:
+            for position in [position for position, value in enumerate(queue) if value is old]:
+                queue[position] = new
 
     def check_not_aborted(self, op_id: Hashable) -> None:
         if op_id in self._aborted:

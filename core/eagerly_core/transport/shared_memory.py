@@ -4,6 +4,7 @@ The owner writes a segment once and lends it. It is reused only after the last a
 here and in every borrower. Fresh pages cost several times as much as reused ones, hence the pool.
 """
 
+import contextlib
 import ctypes
 import fcntl
 import math
@@ -13,7 +14,7 @@ import resource
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,16 @@ _segments: "weakref.WeakSet[Segment]" = weakref.WeakSet()
 _forks = 0
 
 
+class _InUse:
+    """The shared memory that arrays of this process cover, apart from what it keeps only for a borrower."""
+
+    nbytes = 0
+
+
+IN_USE = _InUse()
+_mappings: "weakref.WeakValueDictionary[int, _Mapping]" = weakref.WeakValueDictionary()
+
+
 def _count_fork() -> None:
     global _forks
     _forks += 1
@@ -52,10 +63,19 @@ os.register_at_fork(before=_count_fork)
 class _Mapping:
     def __init__(self, fd: int, size: int, protection: int, sharing: int = mmap.MAP_SHARED) -> None:
         self.size = size
+        self.counted: list[int] = []  # What its windows have added to IN_USE.
         # Huge pages need an aligned address, so a little more is reserved and the file is mapped inside that.
         reserved = _map(None, size + _HUGE_PAGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
         weakref.finalize(self, _libc.munmap, reserved, size + _HUGE_PAGE).atexit = False
         self.address = _map(_round_up(reserved, _HUGE_PAGE), size, protection, sharing | _MAP_FIXED, fd)
+        if sharing == mmap.MAP_SHARED:
+            _mappings[self.address] = self
+
+    def uncount(self) -> None:
+        """Takes one window out of IN_USE, if any is still in it."""
+        with contextlib.suppress(IndexError):
+            size = self.counted.pop()
+            IN_USE.nbytes -= size
 
     def forget_pages(self, start: int, size: int) -> None:
         """Shared pages keep their content, but no longer count as this process's memory."""
@@ -82,6 +102,7 @@ class Segment(_Mapping):
         super().__init__(self.fd, size, mmap.PROT_READ | mmap.PROT_WRITE)
         self.pool = pool
         self.idle_seconds = 0.0
+        self.lent = False  # Since it was last allocated.
         self.retired = False  # A borrower may still read it, and will never say when it has stopped.
 
     def use_huge_pages(self, start: int, size: int) -> None:
@@ -103,19 +124,40 @@ class _Window:
         self.mapping = mapping
         self._done = done
         self._forks = _forks
+        mapping.counted.append(size)
+        IN_USE.nbytes += size
         read_only = not isinstance(mapping, Segment)
         data = (mapping.address + offset, read_only)
         self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": data}
 
     def __del__(self) -> None:
+        self.mapping.uncount()
         # A child forked meanwhile has these arrays too, and cannot tell us when it drops them.
         self._done(self._forks == _forks)
 
 
-class Pool:
-    """The segments of one context. Contexts never share one, since a borrower can read all of it."""
+def give_back(held: Iterable[Array]) -> None:
+    """Frees spare segments, and unmaps the pages that only other processes need. `held` own what this one needs."""
+    bases: list[object] = [array.base for array in held]
+    needed = {base.mapping for base in bases if isinstance(base, _Window)}
+    mappings = [mapping for reference in _mappings.valuerefs() if (mapping := reference())]
+    for pool in {mapping.pool for mapping in mappings if isinstance(mapping, Segment)}:
+        pool.trim()
+    for mapping in mappings:
+        if isinstance(mapping, Segment) and mapping.lent and mapping not in needed:
+            mapping.uncount()
+        if not mapping.counted:
+            mapping.forget_pages(0, mapping.size)
 
-    def __init__(self) -> None:
+
+class Pool:
+    """The segments of one context. Contexts never share one, since a borrower can read all of it.
+
+    `can_spare` says whether the process has room for so many more bytes.
+    """
+
+    def __init__(self, can_spare: Callable[[int], bool] = lambda nbytes: True) -> None:
+        self._can_spare = can_spare
         self._free: list[Segment] = []  # Destructors append without the lock.
         self._lock = threading.Lock()
         self._closed = False
@@ -133,8 +175,10 @@ class Pool:
         return np.empty(shape, dtype) if segment is None else self._array(segment, size).view(dtype).reshape(shape)
 
     def copy(self, array: Array) -> Array:
-        """A copy to lend: shared if a segment can be had, else private."""
+        """A copy to lend: shared if a segment can be had, else private. With no room for one, the array itself."""
         size = array.nbytes
+        if not self._can_spare(size):
+            return array
         if size <= 2 * _SLICE or not array.flags.c_contiguous:
             copy = self.allocate(array.shape, array.dtype, to_send=True)
             np.copyto(copy, array)
@@ -158,6 +202,7 @@ class Pool:
                 segment.idle_seconds = 0
                 self._free.append(segment)
 
+        segment.lent = False
         return np.asarray(_Window(segment, 0, size, done))
 
     def _reuse(self, size: int) -> Segment | None:

@@ -62,7 +62,13 @@ plugin_option = list_option(
     "--plugin", "plugins", metavar="MODULE", help="Import this module or file; it may register ops."
 )
 memory_limit_option = option(
-    "--memory-limit", type=_size, metavar="SIZE", help="The most memory for a worker's whole process, such as 4GiB."
+    "--memory-limit",
+    type=_size,
+    metavar="SIZE",
+    help="The most memory for a worker's whole process, such as 4GiB. Default: its share of the memory.",
+)
+spill_dir_option = option(
+    "--spill-dir", metavar="FOLDER", help="Where tensors go near the memory limit. Default: a temporary folder on disk."
 )
 insecure_option = option("--insecure", is_flag=True, help="Serve beyond loopback without a token.")
 

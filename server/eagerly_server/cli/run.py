@@ -16,16 +16,24 @@ from eagerly_server.launch import MAX_WORKERS, LocalProcess, ManagedCluster, loc
 @options.option("--workers", type=click.IntRange(1, MAX_WORKERS), default=2, metavar="N", help="How many to start.")
 @options.plugin_option
 @options.memory_limit_option
+@options.spill_dir_option
 @click.argument("script", type=click.Path(exists=True))
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
-def run(workers: int, plugins: tuple[str, ...], memory_limit: int | None, script: str, args: tuple[str, ...]) -> None:
+def run(
+    workers: int,
+    plugins: tuple[str, ...],
+    memory_limit: int | None,
+    spill_dir: str | None,
+    script: str,
+    args: tuple[str, ...],
+) -> None:
     """Run SCRIPT on a cluster of its own, which `eg.connect()` finds, and exit with its status.
 
     ARGS and signals go to the script, and the cluster stays up until it has exited. If a signal ended it, the status
     is 128 plus the signal's number.
     """
     sys.path.insert(0, os.path.dirname(os.path.abspath(script)))  # Workers find the modules that the script does.
-    arguments = local_arguments(plugins, memory_limit)
+    arguments = local_arguments(plugins, memory_limit, spill_dir)
     with ManagedCluster(LocalProcess, workers, "127.0.0.1:0", arguments) as cluster:
         server = StandaloneCoordinator("127.0.0.1:0", Security(cluster.token), cluster.server_def, settle_seconds=0)
         server.start()

@@ -10,7 +10,7 @@ from eagerly_core.server_def import ServerDef
 from eagerly_core.transport.addresses import is_wildcard, join_address, split_address
 from eagerly_core.transport.security import Security
 from eagerly_protos.v1.coordinator_pb2 import JoinRequest
-from eagerly_server import slurm
+from eagerly_server import parent, slurm
 from eagerly_server.cli import _options as options
 from eagerly_server.cli._serving import Lifetime, exit_within
 from eagerly_server.coordinator.joiner import Joiner
@@ -31,6 +31,7 @@ _STOP_SECONDS = 3.0  # For all that follows the drain.
 @options.option("--allow-code", is_flag=True, help="Run modules that clients upload.")
 @options.list_option("--allow-path", "allowed_paths", metavar="ROOT", help="Let clients use files here; * for all.")
 @options.memory_limit_option
+@options.spill_dir_option
 @options.option(
     "--threads", type=click.IntRange(min=1), metavar="N", help="BLAS threads. Default: its share of the cores."
 )
@@ -58,6 +59,7 @@ def worker(
     allow_code: bool,
     allowed_paths: tuple[str, ...],
     memory_limit: int | None,
+    spill_dir: str | None,
     threads: int | None,
     drain_timeout: float,
     engine: str,
@@ -91,11 +93,13 @@ def worker(
         allow_code=allow_code,
         allowed_paths=None if "*" in allowed_paths else allowed_paths,
         memory_limit=memory_limit,
+        spill_dir=spill_dir,
         threads=threads,
         engine=engine,
         insecure=insecure,
         tensorflow=tensorflow,
     )
+    parent.last_steps.append(server.host.memory.close)
     server.start()
     with contextlib.ExitStack() as stack:
         stack.callback(server.stop, drain_timeout)

@@ -23,7 +23,8 @@ _METRICS = {
     "contexts": ("contexts", 1, "Open contexts."),
     "tensors": ("tensors", 1, "Handles held, cached constants included."),
     "memory_bytes": ("memory_bytes", 1, "Resident memory."),
-    "memory_limit_bytes": ("memory_limit_bytes", 1, "The --memory-limit, or 0."),
+    "memory_limit_bytes": ("memory_limit_bytes", 1, "The memory limit, or 0."),
+    "spilled_bytes": ("spilled_bytes", 1, "Tensors and variables on disk."),
     "uptime_ms": ("uptime_seconds", 1000, "Time since the worker started."),
 }
 

@@ -36,7 +36,7 @@ class WorkerContext(AcceptedLink):
         ended: Callable[["WorkerContext", Status], None],
         give_up: Callable[[int, Status], None],
     ) -> None:
-        super().__init__(Pool(), options.lease_seconds, host.reserve)
+        super().__init__(Pool(host.memory.can_spare), options.lease_seconds, host.memory.reserve_to_receive)
         self.id = name.context
         self.client_link_id: int | None = None
         self.runtime = PeerRuntime(host, name.task, options, security, self)
@@ -59,7 +59,7 @@ class WorkerContext(AcceptedLink):
         def deliver(op_id: int, key: str, tensor: Any) -> None:
             self.runtime.mailbox.put(op_id, source_task, key, tensor)
 
-        link = InboundLink(self.pool, 0, self.runtime.host.reserve, deliver)
+        link = InboundLink(self.pool, 0, self.runtime.host.memory.reserve_to_receive, deliver)
         self.runtime.inbound[source_task] = link
         return link
 
@@ -89,6 +89,7 @@ class WorkerContext(AcceptedLink):
     def _run(self) -> None:
         np.seterr(all="ignore")
         self.runtime.host.share_cores()
+        self.runtime.host.share_memory()
         batches = self._batches
         try:
             while self.error is None:
@@ -120,6 +121,7 @@ class WorkerContext(AcceptedLink):
 
     def answer(self, request: int, tensor: Any, **fields: Any) -> None:
         try:
+            self.runtime.make_room_to_send(tensor)
             self.post(tensor, id=request, **fields)
         except Exception as exception:
             self.post(to_status(as_error(exception)), id=request)

@@ -1,10 +1,10 @@
 """Runs one context's code in order, in one thread.
 
-A handle is in `values`, or failed and in `errors`, or unfinished and in `parked`. So the fast path looks only
-in `values`, and everything else follows from its KeyError.
+A handle is in `values`, or failed and in `errors`, or unfinished and in `parked`, or on disk and in `spilled`. So the
+fast path looks only in `values`, and everything else follows from its KeyError. Another thread may spill a tensor at
+any moment, so a handle is looked up in `values` once, and never tested first.
 """
 
-import itertools
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -23,11 +23,13 @@ from eagerly_core.errors import (
     to_status,
 )
 from eagerly_core.parked import Parked
-from eagerly_core.specs import spec_of
+from eagerly_core.specs import LARGE, spec_of
 from eagerly_core.timeline import Label
 from eagerly_core.transport.protocol import OUTPUT_STRIDE
+from eagerly_core.variables import VariableHandle
 from eagerly_protos.v1.worker_pb2 import FETCH, FORGIVE, STATS, SYNC, Status, Template
 from eagerly_server.worker.peers import PeerRuntime
+from eagerly_server.worker.spilling import Holdings
 from eagerly_server.worker.steps import Step
 
 MOST_TEMPLATES = 1 << 16
@@ -52,7 +54,8 @@ class Client(Protocol):
 
 class Executor:
     def __init__(self, runtime: PeerRuntime, client: Client) -> None:
-        self.values: dict[int, Any] = {}
+        self._holdings = Holdings(runtime.mailbox, runtime.sending)
+        self.values, self.spilled = self._holdings.values, self._holdings.spilled
         self.errors: dict[int, Status] = {}
         self.parked: dict[int, Future[Any]] = {}
         self.ops = 0
@@ -64,6 +67,7 @@ class Executor:
         self._unfinished: dict[Future[Any], tuple[Step, int]] = {}
         self._unchecked_words = 0
         self._short_of_memory = False
+        runtime.host.memory.contexts.add(self._holdings)
 
     def run(self, batch: Batch) -> None:
         """Raises only if the batch is malformed."""
@@ -75,8 +79,9 @@ class Executor:
         if batch.values:
             self._store(batch.values)
         code = batch.code[:]
-        if runtime.host.memory_limit is not None:
-            self._watch_memory(len(code))
+        self._unchecked_words += len(code)
+        if self._short_of_memory or self._unchecked_words >= _WORDS_PER_MEMORY_CHECK:
+            self._watch_memory()
         runtime.begin_batch(batch.seq, self._short_of_memory)
         try:
             self._run_code(code)
@@ -86,6 +91,8 @@ class Executor:
     def clear(self) -> None:
         for table in (self.values, self.errors, self.parked, self._steps, self._tainted, self._unfinished):
             table.clear()
+        self.spilled.clear()
+        self._runtime.host.memory.contexts.discard(self._holdings)
 
     def _store(self, values: list[tuple[int, Any, bool]]) -> None:
         while values:
@@ -96,15 +103,15 @@ class Executor:
             self.values[handle] = self._runtime.engine.from_host(tensor)
             if constant:
                 self._constants.add(handle)
-        if len(self._constants) > 2 * len(self.values) + 1024:
-            self._constants.intersection_update(self.values)
+            elif tensor.nbytes >= LARGE:
+                self._holdings.touch([handle])
+        if len(self._constants) > 2 * (len(self.values) + len(self.spilled)) + 1024:
+            self._constants.intersection_update(self.values.copy() | self.spilled.copy())
 
-    def _watch_memory(self, words: int) -> None:
+    def _watch_memory(self) -> None:
         """Small ops are checked one by one only once the worker is near its limit."""
-        self._unchecked_words += words
-        if self._short_of_memory or self._unchecked_words >= _WORDS_PER_MEMORY_CHECK:
-            self._unchecked_words = 0
-            self._short_of_memory = self._runtime.host.is_nearly_full()
+        self._unchecked_words = 0
+        self._short_of_memory = self._runtime.host.memory.is_nearly_full()
 
     def _run_code(self, code: Sequence[int]) -> None:
         values, find_step, runtime = self.values, self._steps.get, self._runtime
@@ -150,12 +157,17 @@ class Executor:
         try:
             if runtime.careful:
                 runtime.check_cancelled()
-            if all(map(self.values.__contains__, handles)):
+            if self._short_of_memory or not step.small:
+                self._holdings.touch([op_id, *handles])
+                self._holdings.writing = handles if step.op is not None and step.op.writes else ()
+            try:
                 inputs = list(map(self.values.__getitem__, handles))
-                if raised is not None:
-                    raise raised
-            else:
-                inputs = list(map(self._input, handles))
+            except KeyError:
+                raised, inputs = None, None
+            if inputs is None:
+                inputs = self._inputs(handles)
+            if raised is not None:
+                raise raised
             if self._short_of_memory:
                 runtime.host.reserve(0)
             skipped = False
@@ -172,13 +184,21 @@ class Executor:
             self._fail(step, op_id, handles, as_error(exception), skipped)
             # The traceback holds this frame, and through it the inputs.
             exception.__traceback__ = None
+        self._holdings.writing = ()
         runtime.end_op()
+
+    def _inputs(self, handles: Sequence[int]) -> list[Any]:
+        # Holding those that are in memory keeps them there while the others are read from disk.
+        found = list(map(self.values.get, handles))
+        return [self._input(handle) if value is None else value for handle, value in zip(handles, found, strict=True)]
 
     def _input(self, handle: int) -> Any:
         if handle in self.parked:
             self._settle(self.parked[handle])
-        if handle in self.values:
-            return self.values[handle]
+        if (value := self.values.get(handle)) is not None:
+            return value
+        if handle in self.spilled:
+            return self._holdings.bring_back(handle, self._runtime.engine)
         if handle in self.errors:
             raise from_status(self.errors[handle])
         raise InvalidArgumentError(f"this context has no tensor with the handle {handle}")
@@ -228,7 +248,7 @@ class Executor:
             self.values[handle] = self._tainted.pop(handle)
 
     def _release(self, handle: int) -> None:
-        for table in (self._steps, self.errors, self._tainted, self.parked):
+        for table in (self._steps, self.errors, self._tainted, self.parked, self.spilled):
             table.pop(handle, None)
 
     # Ops that wait for other clients
@@ -287,8 +307,8 @@ class Executor:
 
     def _fetch(self, handle: int, request: int) -> None:
         answer = self._answer
-        if handle in self.values:
-            return answer(request, self.values[handle])
+        if (value := self.values.get(handle)) is not None:
+            return answer(request, value)
         if (future := self.parked.get(handle)) is not None:
             step, _ = self._unfinished[future]
             return future.add_done_callback(lambda _: answer(request, _parked_output(step, future.result(), handle)))
@@ -303,7 +323,8 @@ class Executor:
 
     def stats(self) -> dict[str, int]:
         tensors = variables = constants = nbytes = 0
-        for handle, value in itertools.chain(self.values.items(), self._tainted.items()):
+        held: dict[int, Any] = self.values.copy() | self.spilled.copy() | self._tainted
+        for handle, value in held.items():
             if handle in self._constants:
                 constants += 1
             elif getattr(value, "dtype", None) is not dtypes.resource:
@@ -317,6 +338,7 @@ class Executor:
             "tensors": tensors + variables,
             "variables": variables,
             "bytes": nbytes,
+            "spilled_bytes": self._holdings.spilled_bytes(v for v in held.values() if isinstance(v, VariableHandle)),
             "constants": constants,
             "templates": len(self._steps),
         }

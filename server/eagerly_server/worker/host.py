@@ -2,11 +2,8 @@
 
 import contextlib
 import copy
-import ctypes
 import math
-import mmap
 import os
-import resource
 import sys
 import threading
 from collections import Counter
@@ -14,15 +11,14 @@ from pathlib import Path
 
 import threadpoolctl
 
-from eagerly_core.errors import ResourceExhaustedError
 from eagerly_core.runtime import Host
 from eagerly_server.monitoring.failures import RecentErrors
+from eagerly_server.worker.capacity import cgroup_name, share_of_memory
 from eagerly_server.worker.common_mailbox import CommonMailbox
 from eagerly_server.worker.listener import workers_on_this_host
+from eagerly_server.worker.memory import Claim, Memory, keep_one_heap
 
-_MARGIN = 64 << 20  # What the small ops of one frame can allocate.
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
-_M_ARENA_MAX = -8  # From glibc's malloc.h.
 _limiting = threading.Lock()
 
 
@@ -32,30 +28,26 @@ class WorkerHost(Host):
         allow_code: bool,
         allowed_paths: tuple[str, ...] | None,
         memory_limit: int | None,
+        spill_dir: str | None,
         threads: int | None,
     ) -> None:
         super().__init__(allow_code=allow_code, allowed_paths=allowed_paths)
-        self.memory_limit = memory_limit
-        # Lent and borrowed pages have no one owner, so a limit could not be kept with them.
-        self.shares_memory = memory_limit is None
+        self.memory_limit = memory_limit or None  # Only one that was given.
+        self.memory = Memory(self, memory_limit or 0, spill_dir)
+        # Only Linux tells how much memory a process uses now.
+        self._takes_share = memory_limit is None and sys.platform == "linux"
         self.finished = Counter[str]()  # The counters of contexts that have ended.
         self.recent_errors = RecentErrors()
         self.common_mailbox = CommonMailbox()
         self._fixed_threads = threads
-        if memory_limit is not None:
-            _keep_one_heap()
+        if memory_limit:
+            keep_one_heap()
 
     def reserve(self, nbytes: int) -> None:
-        limit = self.memory_limit
-        if limit is None or resident_bytes() + nbytes <= limit:
-            return
-        with contextlib.suppress(AttributeError):
-            ctypes.CDLL(None).malloc_trim(0)
-        if (used := resident_bytes()) + nbytes > limit:
-            raise ResourceExhaustedError(
-                f"the worker uses {used:,} bytes, and {nbytes:,} more would pass its --memory-limit of {limit:,}; "
-                "drop tensors, or raise the limit"
-            )
+        self.memory.reserve(nbytes)
+
+    def claim(self, nbytes: int, perhaps: int = 0) -> Claim:
+        return self.memory.claim(nbytes, perhaps)
 
     def with_all_rights(self) -> "WorkerHost":
         """The same host, for a context that may load any module and use any file."""
@@ -63,8 +55,10 @@ class WorkerHost(Host):
         host.allow_code, host.allowed_paths = True, None
         return host
 
-    def is_nearly_full(self) -> bool:
-        return self.memory_limit is not None and resident_bytes() + _MARGIN > self.memory_limit
+    def share_memory(self) -> None:
+        """Unless told otherwise, the limit is this worker's share among the workers now on its host."""
+        if self._takes_share:
+            self.memory.limit = share_of_memory(workers_on_this_host(), workers_on_this_host(cgroup_name()))
 
     def share_cores(self) -> None:
         """Unless told otherwise, BLAS gets this worker's share of the cores among the workers now on its host.
@@ -80,23 +74,6 @@ class WorkerHost(Host):
             release(force=True)
             threadpoolctl.threadpool_limits(threads)
             release(force=True)
-
-
-def resident_bytes() -> int:
-    if sys.platform != "linux":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # The peak is all that is known here.
-    with open("/proc/self/statm", "rb", buffering=0) as statm:
-        return int(statm.read(128).split()[1]) * mmap.PAGESIZE
-
-
-def _keep_one_heap() -> None:
-    """Call it before the server's threads start.
-
-    glibc gives threads heaps of their own, whose free ends `malloc_trim` does not release. Each would keep
-    megabytes of past messages, and those count against the limit.
-    """
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def _usable_cores() -> int:

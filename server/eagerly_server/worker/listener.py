@@ -19,18 +19,20 @@ from eagerly_core.transport.framing import LENGTH, parse_frame
 from eagerly_core.transport.lanes import Lane, SocketLane
 from eagerly_core.transport.tls import Session, TlsLane
 from eagerly_protos.v1.worker_pb2 import Frame
+from eagerly_server.worker.capacity import cgroup_name
 
 _NAME_PREFIX = "eagerly-worker-"
 _GREETING_SECONDS = 5.0
 _MOST_STRANGERS = 512  # Connections that have shown no ticket yet.
 
 
-def workers_on_this_host() -> int:
+def workers_on_this_host(cgroup: str = "") -> int:
+    """All of them, or those that have this `cgroup_name`."""
     try:
         sockets = Path("/proc/net/unix").read_bytes()
     except OSError:
         return 1
-    return max(1, len(set(re.findall(rf"@{_NAME_PREFIX}\w+".encode(), sockets))))
+    return max(1, len(set(re.findall(rf"@{_NAME_PREFIX}{cgroup}\w+".encode(), sockets))))
 
 
 class _Stranger(NamedTuple):
@@ -53,7 +55,7 @@ class LaneListener:
         self._thread = threading.Thread(target=self._run, name="eagerly-lanes", daemon=True)
         # A lane that cannot listen is just not offered.
         if shared_memory.AVAILABLE:
-            name = (_NAME_PREFIX + secrets.token_hex(12)).encode()
+            name = (_NAME_PREFIX + cgroup_name() + secrets.token_hex(12)).encode()
             with contextlib.suppress(OSError):
                 self._listeners.append(socket.create_server(b"\0" + name, family=socket.AF_UNIX, backlog=1024))
                 self.unix_socket = name

@@ -21,6 +21,7 @@ from eagerly_core.transport.shared_memory import Pool
 from eagerly_protos.v1.worker_pb2 import ContextOptions, Endpoint, Status, Undelivered
 from eagerly_server.worker.host import WorkerHost
 from eagerly_server.worker.links import AcceptedLink, OutboundLink, PeerWatch
+from eagerly_server.worker.spilling import Spilled
 from eagerly_server.worker.steps import Step
 from eagerly_server.worker.turns import Traffic, Turns
 
@@ -128,6 +129,17 @@ class PeerRuntime(Runtime):
     def bytes_sent(self) -> int:
         return self._bytes_sent + sum(link.ledger.bytes_sent for link in list(self._outbound.values()))
 
+    def sending(self) -> int:
+        """How many large arrays are on their way through sockets."""
+        links: list[Link] = [*list(self._outbound.values()), *[self._client] * self.client_is_connected()]
+        arrays = (array for link in links for _, _, attached in list(link.ledger.unacked) for array in attached)
+        return sum(array.nbytes >= LARGE and not self.pool.locate(array) for array in arrays)
+
+    def make_room_to_send(self, value: Any) -> None:
+        """A view with gaps is sent as a copy."""
+        if isinstance(value, np.ndarray) and value.nbytes >= LARGE and not value.flags.c_contiguous:
+            self.host.reserve(value.nbytes)
+
     def confirm_deliveries(self) -> bool:
         """Whether peers have all that was sent to them. Asks those that have not said so."""
         waiting = [link for link in list(self._outbound.values()) if link.ledger.unacked]
@@ -150,13 +162,14 @@ class PeerRuntime(Runtime):
         nbytes = math.prod(shape) * dtype.itemsize
         if nbytes < LARGE:
             return np.empty(shape, dtype)
+        self.host.reserve(nbytes)
         lanes = (link.lane for link in (self._client, *self._outbound.values()))
         if not dtype.hasobject and any(lane is not None and lane.shares_memory for lane in lanes):
             return self.pool.allocate(shape, dtype, to_send)
-        self.host.reserve(nbytes)
         return np.empty(shape, dtype)
 
     def send(self, task: str, key: str, value: Any) -> None:
+        self.make_room_to_send(value)
         peer = self._peers.get(task)
         if peer is None:
             super().send(task, key, value)
@@ -176,7 +189,8 @@ class PeerRuntime(Runtime):
             if peer.context in self._lost:
                 raise from_status(self._lost[peer.context])
 
-        return self.mailbox.take(self._op_id, task, key, timeout, check, self.inbound.get(task))
+        value = self.mailbox.take(self._op_id, task, key, timeout, check, self.inbound.get(task))
+        return value.load() if type(value) is Spilled else value
 
     def post(self, address: str, key: str, value: Any) -> None:
         if isinstance(value, EagerlyError):

@@ -31,8 +31,9 @@ from eagerly_core.transport.security import Security
 from eagerly_core.transport.shared_memory import Pool
 from eagerly_protos.v1 import worker_pb2 as pb
 from eagerly_server import keys, tensorflow_switch
+from eagerly_server.worker.capacity import resident_bytes
 from eagerly_server.worker.context import WorkerContext
-from eagerly_server.worker.host import WorkerHost, resident_bytes
+from eagerly_server.worker.host import WorkerHost
 from eagerly_server.worker.links import AcceptedLink, InboundLink
 from eagerly_server.worker.listener import LaneListener
 from eagerly_server.worker.turns import GONE_SECONDS
@@ -46,7 +47,10 @@ _log = logging.getLogger("eagerly.worker")
 
 
 class Worker:
-    """It holds its port from construction, and serves from `start`."""
+    """It holds its port from construction, and serves from `start`.
+
+    A `memory_limit` of None stands for its share of the memory, and 0 for no limit.
+    """
 
     def __init__(
         self,
@@ -58,6 +62,7 @@ class Worker:
         allow_code: bool = False,
         allowed_paths: Iterable[str] | None = (),
         memory_limit: int | None = None,
+        spill_dir: str | None = None,
         threads: int | None = None,
         engine: str = "numpy",
         insecure: bool = False,
@@ -68,7 +73,7 @@ class Worker:
         self.task = task
         self.incarnation = random_id()
         paths = None if allowed_paths is None else tuple(allowed_paths)
-        self.host = WorkerHost(allow_code, paths, memory_limit, threads)
+        self.host = WorkerHost(allow_code, paths, memory_limit, spill_dir, threads)
         self.host.engine = engine_named(engine)
         self._tensorflow = None
         if tensorflow:
@@ -94,6 +99,7 @@ class Worker:
     def start(self) -> None:
         self.host.share_cores()
         self._lanes.start()
+        self.host.share_memory()
         self.server.start()
         if self._tensorflow:
             self._tensorflow.start()
@@ -116,6 +122,7 @@ class Worker:
             context.close(to_status(UnavailableError(f"{task} at {self.address} was stopped", task=task)))
         for link in links:
             link.close(to_status(UnavailableError(f"the worker at {self.address} was stopped")))
+        self.host.memory.close()
         self._keys.stop()
         self._lanes.stop()
         self.server.stop(0.2)
@@ -137,9 +144,10 @@ class Worker:
                 "contexts": len(contexts),
                 "errors": self.host.recent_errors.total,
                 "uptime_ms": int(1000 * (time.monotonic() - self._started)),
-                "tensors": sum(len(context.executor.values) for context in contexts),
+                "tensors": sum(len(context.executor.values) + len(context.executor.spilled) for context in contexts),
                 "memory_bytes": resident_bytes(),
-                "memory_limit_bytes": self.host.memory_limit or 0,
+                "memory_limit_bytes": self.host.memory.limit,
+                "spilled_bytes": self.host.memory.folder.nbytes,
             }
         )
 
@@ -179,7 +187,7 @@ class Worker:
             self._tickets = {ticket: each for ticket, each in self._tickets.items() if each.error is None}
             self._tickets[link.ticket] = link
             link.wake()
-            unix_socket = self._lanes.unix_socket if self.host.shares_memory else b""
+            unix_socket = self._lanes.unix_socket
             return pb.OpenLinkResponse(ticket=link.ticket, unix_socket=unix_socket, tcp_port=self._lanes.tcp_port)
 
     def _find_link(self, request: pb.OpenLinkRequest) -> AcceptedLink:
@@ -203,8 +211,8 @@ class Worker:
         return links[request.link]
 
     def _common_link(self) -> InboundLink:
-        mailbox = self.host.common_mailbox
-        return InboundLink(Pool(), _PEER_PATIENCE, self.host.reserve, lambda _, key, tensor: mailbox.put(key, tensor))
+        mailbox, reserve = self.host.common_mailbox, self.host.memory.reserve_to_receive
+        return InboundLink(Pool(), _PEER_PATIENCE, reserve, lambda _, key, tensor: mailbox.put(key, tensor))
 
     def _find_context(self, request: pb.OpenLinkRequest) -> WorkerContext:
         name, options = request.target, request.options
@@ -221,8 +229,6 @@ class Worker:
             self._make_room()
         if not (0 <= options.lease_seconds < math.inf and 0 < options.failure_seconds < math.inf):
             raise InvalidArgumentError("lease_seconds must be 0 or more, and failure_seconds more than 0")
-        if not self.host.shares_memory and options.transport == pb.TRANSPORT_AUTO:
-            options.transport = pb.TRANSPORT_TCP
         host = self.host.with_all_rights() if name.context in self.own_contexts else self.host
         context = WorkerContext(name, options, host, self._security, self._ended, self._give_up)
         self._contexts[name.context] = context

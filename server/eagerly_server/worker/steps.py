@@ -5,13 +5,12 @@ from typing import Any
 
 from eagerly_core import built_in  # noqa: F401
 from eagerly_core.errors import EagerlyError, InvalidArgumentError, NotFoundError, as_error, from_status, to_status
-from eagerly_core.large_outputs import total_bytes, within_limit
+from eagerly_core.large_outputs import is_large, within_limit
 from eagerly_core.ops import attrs as attr_kinds
 from eagerly_core.ops import registry
 from eagerly_core.ops.registry import Kernel, Op
 from eagerly_core.ops.signature import LONGEST_LIST
 from eagerly_core.runtime import Runtime
-from eagerly_core.specs import LARGE
 from eagerly_protos.v1.worker_pb2 import Endpoint, Status, Template
 
 
@@ -64,7 +63,7 @@ class Step:
             outputs = op.infer(specs, self.attrs)
         except EagerlyError as error:
             raise type(error)(f"{op.name}({', '.join(map(str, specs[:8]))}): {error.message}") from None
-        if total_bytes(outputs) < LARGE:
+        if not is_large(op, specs, outputs):
             return self.kernel(*inputs)
         return within_limit(op, self.kernel, runtime, specs, outputs, leaves=True)(*inputs)
 

@@ -7,6 +7,7 @@ import numpy as np
 from eagerly_core import dtypes
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.ops import scratch
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.gradient_tools import cast, is_known, rank_of, with_shape
 from eagerly_core.ops.registry import Node, Sample, op
@@ -84,6 +85,7 @@ def _roll_shape(x: Spec, shift: Spec, axis: Spec) -> Shape:
     "input: T, shift: Tshift, axis: Taxis -> output: T",
     "Tshift: {index}; Taxis: {index}",
     shape=_roll_shape,
+    scratch=scratch.copies(0),
     static=["shift", "axis"],
     samples=lambda: [Sample(floats(2, 3), (1,), (1,), expect=floats(2, 3)[:, [2, 0, 1]])],
 )

@@ -8,6 +8,7 @@ import numpy as np
 from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.library.linalg.bands import total
+from eagerly_core.ops import scratch
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.gradient_tools import with_shape
 from eagerly_core.ops.registry import Node, Sample, op
@@ -129,6 +130,7 @@ def _top_shape(x: Spec, k: Spec) -> list[Shape]:
     "input: T, k: Tk -> values: T, indices: index_type",
     "sorted: bool = True; T: {real}; Tk: {int16, index} = int32; index_type: {int16, index} = int32",
     shape=_top_shape,
+    scratch=scratch.copies(1, indices=1.5),
     static=["k"],
     samples=lambda: [
         Sample(np.array([[1.0, 4.0, 3.0], [9.0, 2.0, 5.0]]), np.int32(2), expect=[[[4, 3], [9, 5]], [[1, 2], [0, 2]]])

@@ -23,6 +23,7 @@ from eagerly_core.library.linalg.matrices import (
     square_shape,
     stacked,
 )
+from eagerly_core.ops import scratch
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.floats import DOUBLE, noise
 from eagerly_core.ops.gradient_tools import cast, rank_of, real_part, size_along, vector_of
@@ -105,7 +106,14 @@ def _cholesky_samples() -> list[Sample]:
     return [Sample(factor @ adjoint_of(factor), expect=factor) for factor in factors]
 
 
-@op("Cholesky", "input: T -> output: T", LAPACK, shape=square_shape, samples=_cholesky_samples)
+@op(
+    "Cholesky",
+    "input: T -> output: T",
+    LAPACK,
+    shape=square_shape,
+    scratch=scratch.lapack(1),
+    samples=_cholesky_samples,
+)
 def cholesky(x: Array) -> Array:
     return np.linalg.cholesky(x)
 
@@ -138,6 +146,7 @@ def _by_reflections(x: Array) -> list[Array]:
     "input: T -> q: T, r: T",
     f"full_matrices: bool = False; {LAPACK}",
     shape=_qr_shape,
+    scratch=scratch.lapack(2, stacks=1),
     samples=lambda: [Sample(noise(*shape), expect=_by_reflections) for shape in [(3, 2), (2, 3)]],
 )
 def qr(x: Array, *, full_matrices: bool) -> Any:
@@ -185,6 +194,7 @@ def _from_gram(x: Array) -> list[Array]:
     "input: T -> s: T, u: T, v: T",
     f"compute_uv: bool = True; full_matrices: bool = False; {LAPACK}",
     shape=_svd_shape,
+    scratch=scratch.lapack(2, squares=4),
     samples=lambda: [Sample(noise(*shape), expect=_from_gram) for shape in [(3, 2), (2, 3)]],
 )
 def svd(x: Array, *, compute_uv: bool, full_matrices: bool) -> list[Array]:
@@ -251,6 +261,7 @@ def _eigen_sample(vectors: Array, solver: Any, dtype: type, **attrs: Any) -> Sam
     "input: T -> e: T, v: T",
     f"compute_v: bool = True; {LAPACK}",
     shape=_eigen_shape,
+    scratch=scratch.lapack(1, squares=2),
     samples=lambda: [_eigen_sample(np.array([[0.8, -0.6], [0.6, 0.8]]), np.linalg.eigh, float)],
 )
 def eigh(x: Array, *, compute_v: bool) -> list[Array]:
@@ -281,6 +292,7 @@ def _general_eigen_shape(x: Spec, *, compute_v: bool, Tout: DType) -> list[Shape
     "input: T -> e: Tout, v: Tout",
     f"compute_v: bool = True; {LAPACK}; Tout: {{complex}}",
     shape=_general_eigen_shape,
+    scratch=scratch.lapack(2, squares=2.5),
     samples=lambda: [
         _eigen_sample(np.array([[0.96, 0.6], [0.28, 0.8]]), np.linalg.eig, complex, Tout=np.dtype(complex))
     ],

@@ -57,6 +57,18 @@ def _shape(x: Spec, *, kind: str, axes: Sequence[int], lengths: Sequence[int], T
     return tuple(shape)
 
 
+def _scratch(inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:
+    """About four copies in double precision. A length with a large prime factor is padded, and needs far more."""
+    padded = 0
+    for length in (side or 1 for side in inputs[0].shape or ()):
+        rest = length
+        for prime in (2, 3, 5, 7, 11, 13):
+            while rest % prime == 0:
+                rest //= prime
+        padded = max(padded, length * (rest * rest > length))
+    return 32 * max(spec.size or 0 for spec in (*inputs, *outputs)) + 128 * padded
+
+
 def _samples(adjoint: bool) -> list[Sample]:
     """Each transform of three values with the length 4, as a product with a matrix."""
     waves = np.exp(-0.5j * np.pi * np.outer(np.arange(4), np.arange(3)))
@@ -70,7 +82,14 @@ def _samples(adjoint: bool) -> list[Sample]:
     return samples
 
 
-@op("_Fourier", "input: T -> output: Tout", _ATTRS, shape=_shape, samples=lambda: _samples(adjoint=False))
+@op(
+    "_Fourier",
+    "input: T -> output: Tout",
+    _ATTRS,
+    shape=_shape,
+    scratch=_scratch,
+    samples=lambda: _samples(adjoint=False),
+)
 @rechecked
 def fourier(x: Array, *, kind: str, axes: Sequence[int], lengths: Sequence[int], norm: str) -> Any:
     return getattr(np.fft, kind)(x, _lengths(x.shape, kind, axes, lengths), axes, norm)
@@ -86,6 +105,7 @@ def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
     "gradient: Tout, input: T -> output: T",
     _ATTRS,
     shape=lambda dy, x: x.shape,
+    scratch=_scratch,
     samples=lambda: _samples(adjoint=True),
 )
 @rechecked

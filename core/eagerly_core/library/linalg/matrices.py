@@ -8,6 +8,7 @@ import numpy as np
 from eagerly_core import dtypes
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.ops import scratch
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.floats import DOUBLE, noise
 from eagerly_core.ops.gradient_tools import cast, conj, real_part, size_along, unbroadcast, with_shape
@@ -77,6 +78,7 @@ def _determinant_2_by_2(x: Array) -> Any:
     "input: T -> output: T",
     f"adjoint: bool = False; {LAPACK}",
     shape=square_shape,
+    scratch=scratch.lapack(2),
     samples=lambda: [
         Sample(noise(2, 2), expect=_inverse_2_by_2),
         Sample(noise(2, 2, imaginary=True), adjoint=True, expect=lambda x: _inverse_2_by_2(x).T.conj()),
@@ -98,6 +100,7 @@ def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
     "input: T -> output: T",
     LAPACK,
     shape=lambda x: split_square(x)[0],
+    scratch=scratch.lapack(1),
     samples=lambda: [Sample(x, expect=_determinant_2_by_2) for x in (noise(3, 2, 2), noise(2, 2, imaginary=True))],
 )
 def determinant(x: Array) -> Any:
@@ -112,6 +115,7 @@ determinant.gradient(lambda f, node, dy: [_per_matrix(f, dy) * f._Cofactors(conj
     "input: T -> output: T",
     LAPACK,
     shape=square_shape,
+    scratch=scratch.lapack(2, squares=4, stacks=3),
     samples=lambda: [
         Sample(x, expect=lambda x: x[..., ::-1, ::-1] * [[1, -1], [-1, 1]])
         for x in (np.array([noise(2, 2), [[1, 2], [2, 4]]]), np.array([[1j, 2], [2j, 4]]))
@@ -146,6 +150,7 @@ def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
     "input: T -> sign: T, log_abs_determinant: T",
     LAPACK,
     shape=lambda x: [split_square(x)[0]] * 2,
+    scratch=scratch.lapack(1),
     samples=lambda: [
         Sample(x, expect=[np.sign(_determinant_2_by_2(x)), np.log(abs(_determinant_2_by_2(x))).astype(x.dtype)])
         for x in (noise(3, 2, 2), noise(2, 2, imaginary=True))
@@ -178,6 +183,7 @@ def _solution_shape(matrix: Spec, rhs: Spec) -> Shape:
     "matrix: T, rhs: T -> output: T",
     f"adjoint: bool = False; {LAPACK}",
     shape=lambda matrix, rhs: _solution_shape(Spec(matrix.dtype, square_shape(matrix)), rhs),
+    scratch=scratch.lapack(1),
     samples=lambda: [
         Sample(noise(2, 2), noise(2, 3), expect=lambda a, b: _inverse_2_by_2(a) @ b),
         Sample(noise(2, 2), noise(2, 1), adjoint=True, expect=lambda a, b: _inverse_2_by_2(a.T) @ b),
@@ -228,6 +234,7 @@ def _pseudo_inverse_shape(x: Spec, rtol: Spec) -> Shape:
     "input: T, rtol: Trtol -> rank: int64",
     _TOLERANT,
     shape=lambda x, rtol: _tolerant(x, rtol)[0],
+    scratch=scratch.lapack(1),
     differentiable=False,
     samples=lambda: [Sample(np.outer(noise(3), noise(2)), np.array(-1.0), expect=np.array(1))],
 )
@@ -240,6 +247,7 @@ def rank(x: Array, rtol: Array) -> Any:
     "input: T, rtol: Trtol -> output: T",
     _TOLERANT,
     shape=_pseudo_inverse_shape,
+    scratch=scratch.lapack(0, squares=5, stacks=2),
     samples=lambda: [
         Sample(noise(3, 2), np.array(-1.0), expect=lambda x, _: _inverse_2_by_2(x.T @ x) @ x.T),
         Sample(noise(2, 3), np.array(-1.0), expect=lambda x, _: x.T @ _inverse_2_by_2(x @ x.T)),
@@ -283,6 +291,7 @@ def _normal_equations(a: Array, b: Array, rtol: Array) -> list[Any]:
     "matrix: T, rhs: T, rtol: Trtol -> solution: T, rank: int64, s: T",
     _TOLERANT,
     shape=_least_squares_shape,
+    scratch=scratch.lapack(1, squares=3, stacks=2),
     samples=lambda: [Sample(noise(3, 2), noise(3, 1), np.array(-1.0), expect=_normal_equations)],
 )
 def least_squares(matrix: Array, rhs: Array, rtol: Array) -> list[Any]:

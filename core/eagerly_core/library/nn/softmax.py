@@ -6,6 +6,7 @@ import numpy as np
 
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.ops import scratch
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.floats import SHORT, noise, total, widened
 from eagerly_core.ops.gradient_tools import unbroadcast, wide_gradient
@@ -76,6 +77,7 @@ log_softmax = op(
     "logits: T -> logsoftmax: T",
     "T: {float}",
     shape=_rows_shape,
+    scratch=scratch.copies(1),
     samples=lambda: [Sample(noise(2, 3), expect=lambda x: np.log(_naive_softmax(x)))],
 )(widened(_log_softmax))
 

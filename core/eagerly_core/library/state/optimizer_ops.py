@@ -8,6 +8,7 @@ from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.library.indexing.gather import add_at
 from eagerly_core.library.state.variable_ops import checked_rows
+from eagerly_core.ops import scratch
 from eagerly_core.ops.registry import op
 from eagerly_core.specs import Spec, spec_of
 from eagerly_core.variables import VariableHandle
@@ -24,6 +25,7 @@ def _check_gradient(variable: VariableHandle, gradient: Spec) -> None:
     "var: resource, alpha: T, delta: T ->",
     "T: {inexact}; use_locking: bool = False",
     shape=None,
+    scratch=scratch.copies(1, of=slice(2, 3)),
     writes=True,
     differentiable=False,
 )
@@ -37,6 +39,7 @@ def apply_gradient_descent(var: VariableHandle, alpha: Any, delta: Any) -> tuple
     "var: resource, accum: resource, lr: T, grad: T, momentum: T ->",
     "T: {inexact}; use_locking: bool = False; use_nesterov: bool = False",
     shape=None,
+    scratch=scratch.copies(3, of=slice(3, 4)),
     writes=True,
     differentiable=False,
 )
@@ -67,7 +70,15 @@ _ADAM_INPUTS = "var: resource, m: resource, v: resource, step: resource, setting
 _ADAM_ATTRS = "T: {float}; Tsettings: list(type)"
 
 
-@op("_ApplyAdam", f"{_ADAM_INPUTS} ->", _ADAM_ATTRS, shape=None, writes=True, differentiable=False)
+@op(
+    "_ApplyAdam",
+    f"{_ADAM_INPUTS} ->",
+    _ADAM_ATTRS,
+    shape=None,
+    scratch=scratch.copies(5, of=slice(-1, None)),
+    writes=True,
+    differentiable=False,
+)
 def apply_adam(
     var: VariableHandle, m: VariableHandle, v: VariableHandle, step: VariableHandle, settings: list[Any], grad: Any
 ) -> tuple[()]:

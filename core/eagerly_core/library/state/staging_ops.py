@@ -19,7 +19,7 @@ class _StandIn(VariableHandle):
     __slots__ = ("_copy", "_variable", "_writes")
 
     def __init__(self, variable: VariableHandle) -> None:
-        super().__init__(variable.held, variable.name)
+        super().__init__(variable.held, variable.name, host=variable._host)
         self._variable = variable
         self._writes: list[_Write] = []
         self._copy: VariableHandle | None = None
@@ -71,7 +71,7 @@ class _StandIn(VariableHandle):
 
     def _own_copy(self) -> VariableHandle:
         if self._copy is None:
-            copy = VariableHandle(self.held, self.name)
+            copy = VariableHandle(self.held, self.name, host=self._host)
             copy.assign(self._variable.read())
             for write in self._writes:
                 write(copy)

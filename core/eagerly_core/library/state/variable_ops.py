@@ -43,15 +43,15 @@ def var_handle(
     *, dtype: DType, shape: Shape, container: str, shared_name: str, debug_name: str, runtime: Runtime
 ) -> VariableHandle:
     if shared_name in ("", ANONYMOUS):
-        return VariableHandle(Spec(dtype, shape), debug_name)
-    return VariableHandle(Spec(dtype, shape), shared_name, table_of(runtime), container)
+        return VariableHandle(Spec(dtype, shape), debug_name, host=runtime.host)
+    return VariableHandle(Spec(dtype, shape), shared_name, table_of(runtime), container, runtime.host)
 
 
 @op("_DescribeVariable", "-> description: int64", "shared_name: string", shape=lambda: (None,), **_QUERY)
 def describe_variable(*, shared_name: str, runtime: Runtime) -> Array:
     """A shared variable's dtype number followed by its sizes, or nothing if it has no value."""
-    array = table_of(runtime).storage("", shared_name).array
-    return np.array([] if array is None else [dtypes.NUMBERS[array.dtype], *array.shape], np.int64)
+    held = table_of(runtime).storage("", shared_name).describe()
+    return np.array([] if held is None else [dtypes.NUMBERS[held.dtype], *(held.shape or ())], np.int64)
 
 
 def _held_shape(resource: Spec, dtype: DType) -> Shape:

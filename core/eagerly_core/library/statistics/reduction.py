@@ -5,7 +5,7 @@ import itertools
 import math
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from eagerly_core import dtypes
 from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import InvalidArgumentError, UnimplementedError
+from eagerly_core.ops import scratch
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.floats import DOUBLE, WIDER, accumulator, rescued, total, widened
 from eagerly_core.ops.gradient_tools import broadcast_like, cast, conj, is_known, real_part, wide_gradient
@@ -119,6 +120,7 @@ _reduction("All", _reducer(np.logical_and), "bool", all)
 _reduction("Any", _reducer(np.logical_or), "bool", any)
 
 
+prod.scratch = scratch.rescue(3)
 sum_.keeps_elements = True
 sum_.shortcut(lambda inputs, _, attrs: functools.partial(_sum_along, inputs[1].value, attrs["keep_dims"]))
 mean.shortcut(lambda inputs, _, attrs: functools.partial(_mean_along, inputs[1].value, attrs["keep_dims"]))
@@ -203,6 +205,7 @@ half_deviations.gradient(lambda f, node, dy: [f._HalfDeviations(dy, node.inputs[
     "input: T, axes: Tidx, divisor: float64 -> output: T",
     "keep_dims: bool = False; root: bool = False; epsilon: float = 0; T: {inexact}; Tidx: {index} = int32",
     shape=lambda x, axes, divisor, *, keep_dims: _reduced_shape(x, axes, keep_dims=keep_dims),
+    scratch=scratch.copies(1),
     static=["axes"],
     samples=lambda: [
         Sample(np.array([[3.0, -4.0], [1.0, 2.0]]), (1,), 2.0, expect=[12.5, 2.5]),
@@ -235,11 +238,17 @@ def _position_of(name: str, method: str, reference: Callable[[list[Any]], Any]) 
     def kernel(x: Array, dimension: Array, *, output_type: DType) -> Any:
         return getattr(x, method)(dimension.item()).astype(output_type, copy=False)
 
+    def copy(inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:
+        """NumPy moves any other axis to the end, in a copy."""
+        x, dimension = inputs
+        return 0 if dimension.value in (-1, (x.rank or 0) - 1) else x.nbytes or 0
+
     op(
         name,
         "input: T, dimension: Tidx -> output: output_type",
         "T: {real, bool}; Tidx: {index} = int32; output_type: {integer} = int64",
         shape=shape,
+        scratch=copy,
         static=["dimension"],
         differentiable=False,
         samples=lambda: [Sample(floats(4, 3), 1, expect=_by_rows(lambda row: row.index(reference(row))))],
@@ -294,6 +303,7 @@ def _scan(name: str, ufunc: np.ufunc, reference: Callable[[Any, Any], Any]) -> O
 
 cumsum = _scan("Cumsum", np.add, operator.add)
 cumprod = _scan("Cumprod", np.multiply, operator.mul)
+cumprod.scratch = scratch.rescue(4.5)
 
 
 def _summed_backwards(f: OpBuilder, node: Node, dy: Any) -> Any:

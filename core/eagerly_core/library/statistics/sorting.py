@@ -10,6 +10,7 @@ from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.library.indexing.advanced_indexing import take_along
 from eagerly_core.library.indexing.gather import as_positions
+from eagerly_core.ops import scratch
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.floats import WIDER
 from eagerly_core.ops.gradient_tools import rank_of
@@ -38,6 +39,7 @@ def _sorted_shape(x: Spec, *, axis: int) -> Shape:
     "input: T -> output: T",
     _SORT_ATTRS,
     shape=_sorted_shape,
+    scratch=scratch.copies(0.25),
     samples=lambda: [
         Sample(floats(2, 4), expect=lambda x: [sorted(row) for row in x]),
         Sample(floats(4), descending=True, expect=lambda x: sorted(x, reverse=True)),
@@ -63,6 +65,7 @@ def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
     "input: T -> output: int64",
     _SORT_ATTRS,
     shape=_sorted_shape,
+    scratch=scratch.copies(1, indices=1),
     differentiable=False,
     samples=lambda: [Sample(_TIES, expect=[3, 1, 0, 2]), Sample(_TIES, descending=True, expect=[0, 2, 1, 3])],
 )
@@ -100,6 +103,7 @@ def search_sorted(sorted_inputs: Array, values: Array, *, side: Any) -> Any:
     "elements: T, candidates: T -> output: bool",
     "T: {numeric, bool}; invert: bool = False",
     shape=same_shape,
+    scratch=scratch.copies(3, indices=2),
     differentiable=False,
     samples=lambda: [Sample(_TIES, np.array([[2], [7]]), expect=[True, False, True, False])],
 )
@@ -111,6 +115,7 @@ def is_in(elements: Array, candidates: Array, *, invert: bool) -> Array:
     "UniqueValues",
     "x: T -> values: T",
     shape=lambda x: (None,),
+    scratch=scratch.copies(3),
     differentiable=False,
     samples=lambda: [Sample(_TIES.reshape(2, 2), expect=[0, 1, 2])],
 )
@@ -122,6 +127,7 @@ def unique_values(x: Array) -> Array:
     "UniqueAll",
     "x: T -> values: T, indices: int64, inverse_indices: int64, counts: int64",
     shape=lambda x: [(None,), (None,), x.shape, (None,)],
+    scratch=scratch.copies(3, indices=5),
     differentiable=False,
     samples=lambda: [Sample(_TIES.reshape(2, 2), expect=[[0, 1, 2], [3, 1, 0], [[2, 1], [2, 0]], [1, 1, 2]])],
 )
@@ -135,6 +141,7 @@ def unique_all(x: Array) -> list[Array]:
     "x: T -> y: T, idx: out_idx",
     "out_idx: {index} = int32",
     shape=lambda x: [(None,), require_rank(x, 1, "x")],
+    scratch=scratch.copies(3, indices=6),
     differentiable=False,
     samples=lambda: [Sample(_TIES, expect=[[2, 1, 0], [0, 1, 0, 2]])],
 )
@@ -157,6 +164,7 @@ def _difference_shapes(x: Spec, y: Spec) -> list[Shape]:
     "x: T, y: T -> out: T, idx: out_idx",
     "T: {real}; out_idx: {index} = int32",
     shape=_difference_shapes,
+    scratch=scratch.copies(3, indices=2),
     differentiable=False,
     samples=lambda: [Sample(_TIES, np.array([1, 5]), expect=[[2, 2, 0], [0, 2, 3]])],
 )

@@ -93,10 +93,11 @@ function sparkline(values) {
   return make("svg", { width, height, "aria-hidden": true }, ...area(points, height, "first"));
 }
 
-function memory({ memory_bytes: used = 0, memory_limit_bytes: limit }) {
+function memory({ memory_bytes: used = 0, memory_limit_bytes: limit, spilled_bytes: spilled }) {
   if (!limit) return [bytes(used)];
   const meter = make("meter", { value: used / limit, low: 0.75, high: 0.9, optimum: 0 });
-  return [meter, bytes(used), make("span", { class: "quiet" }, ` of ${bytes(limit)}`)];
+  const onDisk = spilled ? `, ${bytes(spilled)} spilled` : "";
+  return [meter, bytes(used), make("span", { class: "quiet" }, ` of ${bytes(limit)}${onDisk}`)];
 }
 
 function taskRow({ task, address, state, counters, rates, op_rates: opRates, silent_seconds: silence }) {

@@ -1,0 +1,194 @@
+"""Keeps a worker's process within its memory limit: by giving back what is idle, then by spilling, then by refusing."""
+
+import contextlib
+import ctypes
+import math
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+
+from eagerly_core.errors import ResourceExhaustedError
+from eagerly_core.runtime import Host
+from eagerly_core.transport import shared_memory
+from eagerly_core.variables import VariableTable
+from eagerly_server.worker import spilling
+from eagerly_server.worker.capacity import resident_bytes, resident_shared_bytes
+from eagerly_server.worker.spill_folder import SpillFolder
+
+_MARGIN = 64 << 20  # What the small ops of one frame can allocate.
+_MOST_UNMEASURED = 256 << 20
+_TURN_SECONDS = 30.0  # How long an op waits for sends and other contexts' ops to end and leave it room.
+_READER_SECONDS = 1.0
+_M_ARENA_MAX = -8  # From glibc's malloc.h.
+
+
+class Claim:
+    """Memory that a running kernel is about to fill. Others count it as used until the block ends."""
+
+    __slots__ = ("_claims", "nbytes", "thread")
+
+    def __init__(self, claims: set["Claim"], nbytes: int) -> None:
+        self._claims, self.nbytes, self.thread = claims, nbytes, threading.get_ident()
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self._claims.discard(self)
+
+
+class Memory:
+    """A `limit` of 0 stands for none."""
+
+    def __init__(self, host: Host, limit: int, spill_dir: str | None) -> None:
+        self.limit = limit
+        self.folder = SpillFolder(spill_dir)
+        self.contexts: set[spilling.Holdings] = set()
+        self._host = host
+        self._claims: set[Claim] = set()
+        self._credit = 0.0  # What may be handed out before the process is measured again.
+        self._lock = threading.Lock()
+        self._helper = ThreadPoolExecutor(1, "eagerly-spill")
+        self._helping: Future[None] | None = None
+
+    def close(self) -> None:
+        self.folder.close()
+        self._helper.shutdown(wait=False)
+
+    def is_nearly_full(self) -> bool:
+        return not self._has_room(max(_MARGIN, self.limit // 16))
+
+    def claim(self, nbytes: int, perhaps: int = 0) -> Claim:
+        claim = Claim(self._claims, nbytes)
+        if self._is_granted(nbytes + perhaps):
+            self._claims.add(claim)
+        else:
+            self._take_turn(claim, perhaps)
+        return claim
+
+    def reserve(self, nbytes: int) -> None:
+        if nbytes and self._is_granted(nbytes):
+            return
+        # A kernel's claim covers what it allocates.
+        if not 0 < nbytes <= self._own_claims() and not self._has_room(nbytes):
+            with self.claim(nbytes):
+                pass
+
+    def reserve_to_receive(self, nbytes: int) -> None:
+        """One thread reads all links and answers their pings, so it cannot wait long for the disk.
+
+        After that, the frame is turned away with ConnectionAbortedError, and its sender sends it again.
+        """
+        if self._is_granted(nbytes):
+            return
+        earlier = self._helping
+        if earlier is None or earlier.done() or wait([earlier], _READER_SECONDS).done:
+            self._helping = helping = self._helper.submit(self.reserve, nbytes)
+            if wait([helping], _READER_SECONDS).done:
+                if (error := helping.exception()) is None:
+                    return
+                # A new error, because the old one would keep the reader's frames, and the tensors in them.
+                raise ResourceExhaustedError(str(error))
+        raise ConnectionAbortedError
+
+    def can_spare(self, nbytes: int) -> bool:
+        """Whether there is room without spilling."""
+        if not self._is_granted(nbytes):
+            with self._lock:
+                self._give_back()
+                return self._used() + nbytes <= self.limit
+        return True
+
+    def _is_granted(self, nbytes: int) -> bool:
+        self._credit -= nbytes
+        return self._credit > 0 or self._has_room(nbytes)
+
+    def _has_room(self, nbytes: int) -> bool:
+        """A quick test, which may count shared memory twice and so say no although there is room."""
+        if not self.limit:
+            self._credit = math.inf
+            return True
+        left = self.limit - resident_bytes() - shared_memory.IN_USE.nbytes - self._claimed() - nbytes
+        self._credit = min((left - _MARGIN) / 2, _MOST_UNMEASURED)
+        return left >= 0
+
+    def _used(self) -> int:
+        """Shared arrays count in full, since their pages become resident as soon as a kernel reads them."""
+        unread = max(0, shared_memory.IN_USE.nbytes - resident_shared_bytes())
+        return resident_bytes() + unread + self._claimed()
+
+    def _claimed(self) -> int:
+        return sum(claim.nbytes for claim in list(self._claims))
+
+    def _own_claims(self) -> int:
+        return sum(claim.nbytes for claim in list(self._claims) if claim.thread == threading.get_ident())
+
+    def _passing(self) -> tuple[set[Claim], int]:
+        """What holds memory only for a while: running kernels, and sends."""
+        return set(self._claims), sum(holdings.sending() for holdings in list(self.contexts))
+
+    def _take_turn(self, claim: Claim, perhaps: int) -> None:
+        deadline = time.monotonic() + _TURN_SECONDS
+        while True:
+            with self._lock:
+                passing = self._passing()
+                refusal = self._make_room(claim.nbytes, perhaps)
+                if refusal is None:
+                    self._claims.add(claim)
+                    return
+            # A thread that has a claim does not wait, because others may be waiting for it.
+            if not any(passing) or self._own_claims() or claim.nbytes > self.limit or time.monotonic() > deadline:
+                raise ResourceExhaustedError(refusal)
+            while passing == self._passing() and time.monotonic() < deadline:
+                time.sleep(0.002)
+
+    def _make_room(self, nbytes: int, perhaps: int) -> str | None:
+        """Returns None, or why there is no room for `nbytes`. Room for `perhaps` is made as far as it can be."""
+        limit, trouble = self.limit, "drop tensors, work on smaller parts, or raise the limit"
+        if (used := self._used()) + nbytes + perhaps <= limit:
+            return None
+        idle = [buffer for buffer in self._give_back() if buffer.is_idle()]
+        if (used := self._used()) + nbytes + perhaps <= limit:
+            return None
+        fixed = used - sum(buffer.owner.nbytes for buffer in idle)
+        if fixed + nbytes <= limit:
+            # A little more than is needed, so that the next small op does not have to search again.
+            goal = limit - nbytes - perhaps - limit // 32
+            try:
+                while idle and used > goal:
+                    while idle and used > goal:
+                        used -= idle[-1].owner.nbytes
+                        idle.pop().spill(self.folder, self._host)
+                    self._give_back()
+                    used = self._used()
+            except ResourceExhaustedError as error:
+                trouble = error.message
+            self._give_back()
+            if (fixed := self._used()) + nbytes <= limit:
+                return None
+        return (
+            f"{nbytes:,} bytes are needed beside the {fixed:,} that must stay in memory, which would pass the "
+            f"worker's --memory-limit of {limit:,}; {trouble}"
+        )
+
+    def _give_back(self) -> list[spilling.Buffer]:
+        """Returns unused memory to the system, and lists the buffers that are held."""
+        shared = list(self._host.state(VariableTable).initialized)
+        held = spilling.buffers(list(self.contexts), shared, self._host.engine)
+        shared_memory.give_back(buffer.owner for buffer in held)
+        with contextlib.suppress(AttributeError):
+            _libc.malloc_trim(0)
+        return held
+
+
+_libc = ctypes.CDLL(None)
+
+
+def keep_one_heap() -> None:
+    """Call it before the server's threads start.
+
+    glibc gives threads heaps of their own, whose free ends `malloc_trim` does not release. Each would keep
+    megabytes of past messages, and those count against the limit.
+    """
+    with contextlib.suppress(AttributeError):
+        _libc.mallopt(_M_ARENA_MAX, 1)
