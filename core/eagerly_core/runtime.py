@@ -51,6 +51,7 @@ class Runtime:
         self.host = host
         self.engine = host.engine
         self.task = task
+        self.farewells: set[Callable[[Runtime], None]] = set()  # Each is called once, when the client has gone.
         self._state: dict[Any, Any] = {}
 
     def state(self, make: Callable[[], T]) -> T:
@@ -87,6 +88,10 @@ class Runtime:
     def client_is_connected(self) -> bool:
         """False from the moment that the client's process ends, long before its lease does."""
         return True
+
+    def client_has_gone(self) -> bool:
+        """Whether it has had no connection for its failure timeout. One that is only paused still has one."""
+        return False
 
     def call_client(self) -> Callable[[float], bool]:
         """Asks the client for a sign of life. The result waits up to some seconds, and says whether one has come."""

@@ -27,6 +27,8 @@ class Group:
       members. If a key's members change, each must make a new `Group`.
     - A first call meets only once every member's client has answered its worker, so it never meets a call that a
       dead client left behind.
+    - Once members have met, a call raises AbortedError if another's client has closed its context, has been dead for
+      its `failure_timeout`, or has been silent for its `lease`. Before that, it cannot be told from one that is late.
     - A call that times out or is cancelled is withdrawn, and so are those queued behind it under that key. After a
       timeout, a call with the same tensors counts as that call again, and meets a member that was only late. One with
       other tensors counts as the next, and the late member's call raises DeadlineExceededError, so all stay in step.

@@ -14,7 +14,7 @@ from eagerly_core.checkpoint.writer import checksum_of
 from eagerly_core.collectives.gradients import collective_gradient
 from eagerly_core.collectives.parts import ARGUMENTS, ATTRS, label_of, request_in
 from eagerly_core.collectives.program import program_for
-from eagerly_core.collectives.rendezvous import Arrival, Meeting, Roster, is_whole
+from eagerly_core.collectives.rendezvous import Arrival, Meeting, Roster, announce, is_whole
 from eagerly_core.collectives.views import View, as_json, from_json, name_members, output_shapes, seen_by_others
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import (
@@ -70,6 +70,7 @@ class _Key:
         self.roster = roster
         self.last_turn: _Turn | None = None
         self.past = _Past("")
+        self.met_at: list[str] = []  # The addresses of the other members of its last meeting.
 
 
 class _Rosters:
@@ -99,6 +100,10 @@ class _Keys:
         if len(self._keys) > _IDLE_KEYS_KEPT and oldest.last_turn and oldest.last_turn.over.is_set():
             del self._keys[oldest_name]
         return key
+
+    def say_farewell(self, runtime: Runtime) -> None:
+        for name, key in list(self._keys.items()):
+            announce(runtime, name, Arrival(runtime.task, self.session, "", 0, 0, None, 0), key.met_at)
 
 
 class _Wire:
@@ -145,6 +150,8 @@ def _take_turn(runtime: Runtime, attrs: Mapping[str, Any], content: Any, inputs:
             own = Arrival(*place, content, past.skipped_by(checksum))
             members = _meet(runtime, meeting, own, attrs, turn)
             past.meet(members)
+            key.met_at = [candidates[task] for task in past.members if task in candidates]
+            runtime.farewells.add(keys.say_farewell)
             _raise_failed_input(members)
         except DeadlineExceededError:
             if turn.withdrawn is not None:

@@ -6,6 +6,7 @@ that was closed cannot withdraw, so members go on only when each has confirmed t
 
 A dead client's context lives on for its lease, with its calls standing. So members that have not met before count
 each other only after an exchange of greetings, and a member greets only once its own client has answered a ping.
+Members that have met say farewell to each other when their clients go.
 """
 
 import collections
@@ -18,7 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from eagerly_core.errors import DeadlineExceededError, EagerlyError, UnavailableError
+from eagerly_core.errors import AbortedError, DeadlineExceededError, EagerlyError, UnavailableError
 from eagerly_core.runtime import Runtime, Watch
 
 # A wait looks at one task's health at a time, and turns to the next this often.
@@ -37,7 +38,7 @@ class Arrival(NamedTuple):
     ticket: str
     rank: int
     size: int
-    # What the member brings, as JSON. None withdraws the ticket.
+    # What the member brings, as JSON. None withdraws the ticket, or with no ticket is a farewell.
     content: Any
     # How many calls it has given up, and not repeated, since it last met the others.
     skipped: int
@@ -53,11 +54,16 @@ class Roster:
     def __init__(self) -> None:
         self.latest_ticket = ""  # Of the last call that was made on this worker.
         self.listening = threading.Lock()  # Held from taking a message until it is heard, which keeps their order.
+        self.gone: dict[str, str] = {}  # For each task, the last session that said farewell.
         self._changing = threading.Lock()
         self._standing: dict[str, dict[str, list[Arrival]]] = collections.defaultdict(dict)  # By task and session.
 
     def hear(self, arrival: Arrival) -> None:
         with self._changing:
+            if not arrival.ticket:
+                self.gone[arrival.task] = arrival.session
+            elif arrival.content is not None and self.gone.get(arrival.task) == arrival.session:
+                del self.gone[arrival.task]
             sessions = self._standing[arrival.task]
             standing = sessions.setdefault(arrival.session, [])
             if arrival.content is None:
@@ -89,6 +95,19 @@ def is_whole(arrivals: list[Arrival]) -> bool:
     return _is_consistent(arrivals) and len(arrivals) == arrivals[0].size
 
 
+def _client_gone(task: str, key: str) -> AbortedError:
+    return AbortedError(
+        f"the client of the member on {task} has closed its context or died, so group {key!r} cannot meet; "
+        "make a new Group on every member"
+    )
+
+
+def announce(runtime: Runtime, key: str, arrival: Arrival, addresses: Iterable[str]) -> None:
+    message = np.frombuffer(json.dumps(arrival).encode(), np.uint8)
+    for address in addresses:
+        runtime.post(address, f"collective/{key}", message)
+
+
 class Meeting:
     """One member's call.
 
@@ -98,7 +117,7 @@ class Meeting:
     def __init__(
         self, runtime: Runtime, key: str, roster: Roster, candidates: Mapping[str, str], known: Collection[str]
     ) -> None:
-        self._runtime, self._key, self._roster, self._known = runtime, f"collective/{key}", roster, known
+        self._runtime, self._key, self._roster, self._known = runtime, key, roster, known
         self.candidates = candidates
         self.ticket = roster.latest_ticket = secrets.token_hex(12)
         self._watches: dict[str, Watch] = {}
@@ -137,9 +156,7 @@ class Meeting:
             raise UnavailableError(f"{task} at {error.message}", task=task) from None
 
     def _announce(self, arrival: Arrival, tasks: Iterable[str]) -> None:
-        message = np.frombuffer(json.dumps(arrival).encode(), np.uint8)
-        for task in tasks:
-            self._runtime.post(self.candidates[task], self._key, message)
+        announce(self._runtime, self._key, arrival, [self.candidates[task] for task in tasks])
 
     def _gather(self, own: Arrival, deadline: float | None) -> tuple[list[Arrival], bool]:
         watched, wait, disputed = collections.deque(self.candidates), 0.0, False
@@ -167,6 +184,7 @@ class Meeting:
                     if (left := [each for each in standing if each.task == dead]) or len(watched) + 1 < own.size:
                         self._roster.admit(left)
                         raise failure
+                self._check_none_has_gone(standing)
                 self._ping_for(self._to_greet(own, standing))
             now = time.monotonic()
             if not disputed and not _is_consistent(present):
@@ -180,8 +198,16 @@ class Meeting:
     def _most_that_may_come(self, present: list[Arrival]) -> int:
         return min(max(each.size for each in present), len(self.candidates) + 1)
 
+    def _check_none_has_gone(self, standing: list[Arrival]) -> None:
+        """A call that stands may be a member's last, which it has finished, or that of its replacement."""
+        for task, session in list(self._roster.gone.items()):
+            if session in self._known and all(each.task != task for each in standing):
+                raise _client_gone(task, self._key)
+
     def _client_lives(self, wait: float) -> bool:
         self._runtime.check_cancelled()
+        if self._runtime.client_has_gone():
+            raise _client_gone(self._runtime.task, self._key)
         if self._roster.latest_ticket != self.ticket:
             self._ping_for([self._roster.latest_ticket])
         return self._client_answered(wait)
@@ -229,7 +255,8 @@ class Meeting:
         try:
             with self._roster.listening:
                 while True:
-                    self._roster.hear(Arrival(*json.loads(self.collect(self._key, watched, wait).tobytes())))
+                    message = self.collect(f"collective/{self._key}", watched, wait)
+                    self._roster.hear(Arrival(*json.loads(message.tobytes())))
                     wait = 0.0
         except DeadlineExceededError:
             return None

@@ -148,6 +148,8 @@ class WorkerContext(AcceptedLink):
         super().tick(elapsed)
         self.pool.trim(elapsed)
         self.runtime.host.common_mailbox.expire()
+        if self.runtime.client_has_gone():
+            self.runtime.say_farewells()
 
     def expiry(self, seconds: float) -> AbortedError:
         task = self.runtime.task

@@ -107,6 +107,11 @@ class PeerRuntime(Runtime):
             if link.target.context == context:
                 link.close(status)
 
+    def say_farewells(self) -> None:
+        farewells, self.farewells = self.farewells, set()
+        for farewell in list(farewells):
+            farewell(self)
+
     def stop(self) -> None:
         self._finished = math.inf
         self.cancel(math.inf)
@@ -114,6 +119,7 @@ class PeerRuntime(Runtime):
 
     def close(self, status: Status) -> None:
         """Call it when no op runs. Other clients may still be owed what was posted to them, so that goes first."""
+        self.say_farewells()
         self._state.clear()
         links, self._outbound = list(self._outbound.values()), {}
         deadline = time.monotonic() + _LINGER_SECONDS
@@ -215,6 +221,9 @@ class PeerRuntime(Runtime):
 
     def client_is_connected(self) -> bool:
         return self._client.lane is not None
+
+    def client_has_gone(self) -> bool:
+        return self._client.absent_seconds >= self._options.failure_seconds
 
     def call_client(self) -> Callable[[float], bool]:
         link = self._client

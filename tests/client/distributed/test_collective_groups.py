@@ -14,7 +14,7 @@ import pytest
 import eagerly as eg
 from collective_answers import expected
 from eagerly.collectives import Group, all_reduce
-from eagerly.errors import CancelledError, DeadlineExceededError, InvalidArgumentError, UnavailableError
+from eagerly.errors import AbortedError, CancelledError, DeadlineExceededError, InvalidArgumentError, UnavailableError
 from faults import freeze
 from support import LOCAL, T0, T1, T2, TASKS, free_port
 
@@ -233,8 +233,8 @@ DOOMED = """
 import json, sys
 import eagerly as eg
 
-jobs, token, key, size, met = json.loads(sys.argv[1])
-ctx = eg.connect(jobs, token=token)
+jobs, token, key, size, met, failure_timeout = json.loads(sys.argv[1])
+ctx = eg.connect(jobs, token=token, failure_timeout=failure_timeout)
 group = eg.collectives.Group(key, size, 0)
 with eg.device("/job:worker/task:0"):
     totals = [eg.collectives.all_reduce(eg.asarray(1000), group=group) for _ in range(met + 2)]
@@ -245,9 +245,9 @@ totals[-1].item()
 
 
 @contextlib.contextmanager
-def waiting_client(cluster, key, size, met=0):
+def waiting_client(cluster, key, size, met=0, failure_timeout=10):
     """A process with rank 0 on task 0. It has queued two calls more than the `met` that it will get through."""
-    arguments = json.dumps([cluster.server_def.jobs, cluster.token, key, size, met])
+    arguments = json.dumps([cluster.server_def.jobs, cluster.token, key, size, met, failure_timeout])
     with subprocess.Popen([sys.executable, "-c", DOOMED, arguments], stdout=subprocess.PIPE) as process:
         try:
             process.stdout.readline()
@@ -299,3 +299,24 @@ def test_a_late_member_meets_a_repeated_call_but_not_the_next(clients, key, then
             call(1, 1).item()
     assert [call(1, then).item(), waiting.item()] == [11 * then] * 2
     assert [total.item() for total in [call(0, 3), call(1, 3)]] == [33, 33]
+
+
+def test_members_do_not_wait_for_one_whose_client_has_closed(cluster, clients, key):
+    groups = [Group(key, 3, rank) for rank in range(3)]
+    with opened(lambda: eg.connect(cluster), [T1]) as [leaver]:
+        totals = [all_reduce(each.put(1), group=groups[rank]) for rank, each in enumerate([*clients[:2], leaver])]
+        assert [total.item() for total in totals] == [3] * 3
+        early = all_reduce(clients[0].put(1), group=groups[0])
+    for total in (early, all_reduce(clients[1].put(1), group=groups[1])):
+        with pytest.raises(AbortedError, match=f"client of the member on {TASKS[1]}"):
+            total.item()
+    assert_the_next_one_works(clients, key)
+
+
+def test_a_member_does_not_wait_for_one_whose_client_was_killed(cluster, key):
+    with opened(lambda: eg.connect(cluster), [T1]) as [survivor]:
+        group = Group(key, 2, 1)
+        with waiting_client(cluster, key, 2, met=1, failure_timeout=2):
+            assert all_reduce(survivor.put(1), group=group).item() == 1001
+        with pytest.raises(AbortedError, match=f"client of the member on {TASKS[0]}"):
+            all_reduce(survivor.put(1), group=group).item()
