@@ -19,7 +19,7 @@ FROM $BASE_IMAGE
 RUN useradd --uid 10001 --no-log-init eagerly && install --directory --owner eagerly /data
 COPY --from=build /opt/eagerly /opt/eagerly
 COPY deploy/healthcheck.py /opt/eagerly/
-ENV PATH=/opt/eagerly/bin:$PATH PYTHONUNBUFFERED=1 EAGERLY_LISTEN=0.0.0.0:7470
+ENV PATH=/opt/eagerly/bin:$PATH PYTHONUNBUFFERED=1 EAGERLY_DEFAULT_LISTEN=0.0.0.0:7470
 
 # A number, so that Kubernetes can tell that it is not root.
 USER 10001

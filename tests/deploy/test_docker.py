@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 import eagerly as eg
+from certificates import issue
 from deploy.tools import DEMO, ROOT, assert_demo_trained, attempt, need, run
 from support import MM, T0, T1, T2, TASKS, M, eventually, free_port
 
@@ -48,11 +49,11 @@ def wait_until_healthy(container):
 
 
 class Project:
-    def __init__(self, *flags):
+    def __init__(self, *flags, **variables):
         port = free_port()
         self.address = f"127.0.0.1:{port}"
         self._command = (*COMPOSE, *flags, "--project-name", "eagerly-test")
-        self._variables = {"EAGERLY_TOKEN": TOKEN, "EAGERLY_PORT": str(port)}
+        self._variables = {"EAGERLY_TOKEN": TOKEN, "EAGERLY_PORT": str(port), **variables}
 
     def __call__(self, *arguments):
         return run(*self._command, *arguments, env=self._variables)
@@ -65,8 +66,8 @@ class Project:
 
 
 @contextlib.contextmanager
-def running(*flags, workers):
-    project = Project(*flags)
+def running(*flags, workers, **variables):
+    project = Project(*flags, **variables)
     try:
         project("up", "--build", "--detach", f"--scale=worker={workers}")
         yield project
@@ -182,6 +183,32 @@ class TestAsShipped:
             wait_until_healthy(container)
         compose("stop")
         assert {inspect(container)["State"]["ExitCode"] for container in containers} == {0}
+
+
+def test_the_demo_trains_over_direct_connections_with_tls(tmp_path):
+    issue(tmp_path, "server", issue(tmp_path, "ca"))
+    tmp_path.chmod(0o755)
+    name, overlay = {"EAGERLY_TLS_SERVER_NAME": "cluster.test"}, ROOT / "deploy" / "compose.tls.yaml"
+    with running("--file", overlay, workers=2, EAGERLY_TLS_DIR=str(tmp_path), **name) as compose:
+        client = {"EAGERLY_COORDINATOR": compose.address, "EAGERLY_TOKEN": TOKEN, "EAGERLY_TLS_CA": tmp_path / "ca.pem"}
+        assert_demo_trained(run(sys.executable, DEMO, "--workers=2", env=client | name), workers=2)
+        tls = eg.TLS(ca=tmp_path / "ca.pem", server_name="cluster.test")
+        with eg.connect(compose.address, token=TOKEN, tls=tls, timeout=120) as ctx:
+            assert_all_reduce_spans(TASKS[:2])
+            assert [each["grpc_links"] for each in ctx.stats().values()] == [0, 0]
+        for container in compose.containers("coordinator") + compose.containers("worker"):
+            wait_until_healthy(container)
+
+
+def test_a_worker_listens_on_the_port_in_tf_config(image):
+    config = json.dumps({"cluster": {"worker": ["trainer-0:2222"]}, "task": {"type": "worker", "index": 0}})
+    flags = ("--detach", "--network=none", f"--env=EAGERLY_TOKEN={TOKEN}", f"--env=TF_CONFIG={config}")
+    container = run("docker", "run", *flags, image).strip()
+    try:
+        wait_until_healthy(container)
+        assert "0.0.0.0:2222" in run("docker", "logs", container)
+    finally:
+        run("docker", "rm", "--force", container)
 
 
 def test_only_the_coordinator_is_published_and_only_on_loopback():

@@ -67,6 +67,7 @@ def test_a_worker_takes_its_place_from_tf_config_and_its_flags_from_variables(tm
     (token_file := tmp_path / "token").write_bytes(b"\xef\xbb\xbfsecret\r\n")
     config = {"cluster": {"ps": {"3": address}}, "task": {"type": "ps", "index": 3}}
     env = {"TF_CONFIG": json.dumps(config), "EAGERLY_TOKEN_FILE": str(token_file), "EAGERLY_MEMORY_LIMIT": "1.5GiB"}
+    env["EAGERLY_DEFAULT_LISTEN"] = "127.0.0.1:0"
     with serving("worker", env=env) as worker, Stub(WORKER_SERVICE, address, Security("secret")) as stub:
         status = stub.call("GetStatus", GetStatusRequest(), timeout=10)
         assert (status.task, status.counters["memory_limit_bytes"]) == ("/job:ps/replica:0/task:3", 3 << 29)

@@ -58,6 +58,10 @@ def test_tls_covers_every_link_and_refuses_the_wrong_certificates(pki, mutual):
                 moved = eg.asarray(sent, device=T0).to_device(T1)
                 np.testing.assert_array_equal(moved, sent)
                 assert moved.device._backend.link.lane.kind == kind
+                if kind != "grpc":
+                    assert [each["grpc_links"] for each in context.stats().values()] == [0, 0]
+                else:
+                    assert all(each["grpc_links"] for each in context.stats().values())
         bad = [None, eg.TLS(ca=pki / "other-ca.pem"), identity("member", server_name="elsewhere.test")]
         for tls in bad + [eg.TLS(ca=pki / "ca.pem"), identity("stranger")] * mutual:
             with pytest.raises(errors.UnavailableError):

@@ -6,13 +6,14 @@ import click
 from eagerly_core.server_def import ServerDef
 from eagerly_core.transport.security import Security
 from eagerly_server.cli import _options as options
+from eagerly_server.cli._place import default_listen
 from eagerly_server.cli._serving import Lifetime
 from eagerly_server.coordinator.membership import FAILURE_SECONDS
 from eagerly_server.coordinator.service import StandaloneCoordinator
 
 
 @click.command()
-@options.address_option("--listen", default="127.0.0.1:7470", help="Port 0 picks one.")
+@options.address_option("--listen", default=default_listen("127.0.0.1:7470"), help="Port 0 picks one.")
 @options.option("--server-def", metavar="FILE", help="The tasks to expect. Other workers may join as well.")
 @options.option(
     "--failure-timeout",

@@ -1,20 +1,18 @@
 import contextlib
 import os
-from pathlib import Path
 
 import click
 
 from eagerly_core.errors import InvalidArgumentError
-from eagerly_core.names import JOB_NAME, parse_task, task_name
-from eagerly_core.server_def import ServerDef
+from eagerly_core.names import task_name
 from eagerly_core.transport.addresses import is_wildcard, join_address, split_address
 from eagerly_core.transport.security import Security
 from eagerly_protos.v1.coordinator_pb2 import JoinRequest
-from eagerly_server import parent, slurm
+from eagerly_server import parent
 from eagerly_server.cli import _options as options
+from eagerly_server.cli._place import place_of_worker
 from eagerly_server.cli._serving import Lifetime, exit_within
 from eagerly_server.coordinator.joiner import Joiner
-from eagerly_server.coordinator.routes import listen_address
 
 _BLAS_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 _STOP_SECONDS = 3.0  # For all that follows the drain.
@@ -70,8 +68,7 @@ def worker(
 ) -> None:
     """Run one worker."""
     lifetime = Lifetime()
-    job, task, listed_at = _identity(server_def, job, task, listen, coordinator)
-    listen = listen or listen_address(listed_at or "127.0.0.1:0")
+    job, task, listen = place_of_worker(server_def, job, task, listen, coordinator)
     advertise = _advertised(advertise, listen)
     # OpenBLAS's idle threads otherwise spin for tens of milliseconds, on cores that other workers need.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "19")
@@ -121,38 +118,6 @@ def worker(
             )
             stack.callback(Joiner(coordinator, security, request, lifetime.fail).leave)
         lifetime.wait()
-
-
-def _identity(
-    path: str | None, job: str | None, task: int | None, listen: str | None, coordinator: str | None
-) -> tuple[str, int | None, str | None]:
-    """The worker's job, its index if it has one yet, and its address in the ServerDef if there is one."""
-    if job is not None and not JOB_NAME.fullmatch(job):
-        raise InvalidArgumentError(f"--job {job!r} is not a job name: a letter and then letters, digits, '_' or '-'")
-    config = os.environ.get("TF_CONFIG", "").strip()
-    if path is None and config in ("", "{}"):
-        if listen or coordinator or job or task is not None or not slurm.in_allocation(os.environ):
-            return job or "worker", task, None
-        cluster = slurm.cluster_of_worker(os.environ)
-    else:
-        try:
-            cluster = ServerDef.parse(Path(path) if path else config)
-        except InvalidArgumentError as error:
-            raise error if path else InvalidArgumentError(f"TF_CONFIG: {error}") from None
-    at_listen = [parse_task(name) for name, address in cluster.tasks.items() if address == listen]
-    own_job, index = (cluster.job, cluster.task) if cluster.job or not at_listen else at_listen[0]
-    if task is not None or job not in (None, own_job):
-        own_job, index = job or own_job or "worker", task
-    if own_job is not None:
-        index = ServerDef(cluster.jobs, own_job, index).task
-        assert index is not None
-        return own_job, index, cluster.jobs[own_job][index]
-    if listen is None:
-        raise InvalidArgumentError(
-            f"{path or 'TF_CONFIG'} does not say which task this is; pass --job and --task for one of "
-            f"{', '.join(cluster.tasks)}"
-        )
-    return "worker", None, None
 
 
 def _advertised(advertise: str | None, listen: str) -> str | None:

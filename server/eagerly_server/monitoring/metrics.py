@@ -21,6 +21,7 @@ _METRICS = {
     "peer_bytes_sent": ("peer_sent_bytes_total", 1, "Tensor bytes sent to other workers."),
     "peer_bytes_received": ("peer_received_bytes_total", 1, "Tensor bytes received from other workers."),
     "contexts": ("contexts", 1, "Open contexts."),
+    "grpc_links": ("grpc_links", 1, "Links that run over gRPC, and not over a faster direct connection."),
     "tensors": ("tensors", 1, "Handles held, cached constants included."),
     "memory_bytes": ("memory_bytes", 1, "Resident memory."),
     "memory_limit_bytes": ("memory_limit_bytes", 1, "The memory limit, or 0."),

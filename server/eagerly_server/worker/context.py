@@ -11,6 +11,7 @@ import numpy as np
 from eagerly_core.errors import AbortedError, EagerlyError, InternalError, ResourceExhaustedError, as_error, to_status
 from eagerly_core.names import LOCAL_TASK
 from eagerly_core.transport.framing import Attached
+from eagerly_core.transport.lanes import StreamLane
 from eagerly_core.transport.protocol import WINDOW, WORD_WORK
 from eagerly_core.transport.security import Security
 from eagerly_core.transport.shared_memory import Pool
@@ -142,6 +143,7 @@ class WorkerContext(AcceptedLink):
             "bytes_received": self.bytes_received + from_peers,
             "peer_bytes_sent": to_peers,
             "peer_bytes_received": from_peers,
+            "grpc_links": 0 if self.error else sum(isinstance(lane, StreamLane) for lane in self.runtime.lanes()),
         }
 
     def tick(self, elapsed: float) -> None:

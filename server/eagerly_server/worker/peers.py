@@ -13,6 +13,7 @@ from eagerly_core.errors import CancelledError, DeadlineExceededError, EagerlyEr
 from eagerly_core.names import LOCAL_TASK
 from eagerly_core.runtime import Runtime, Watch
 from eagerly_core.specs import LARGE
+from eagerly_core.transport.lanes import Lane
 from eagerly_core.transport.link import Link
 from eagerly_core.transport.mailbox import Mailbox
 from eagerly_core.transport.protocol import ABORT_KEY
@@ -145,6 +146,10 @@ class PeerRuntime(Runtime):
         """A view with gaps is sent as a copy."""
         if isinstance(value, np.ndarray) and value.nbytes >= LARGE and not value.flags.c_contiguous:
             self.host.reserve(value.nbytes)
+
+    def lanes(self) -> list[Lane | None]:
+        """To the client, and to each peer that this context has sent to."""
+        return [link.lane for link in (self._client, *self._outbound.values())]
 
     def confirm_deliveries(self) -> bool:
         """Whether peers have all that was sent to them. Asks those that have not said so."""
