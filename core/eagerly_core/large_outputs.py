@@ -24,16 +24,16 @@ def within_limit(
 ) -> Kernel:
     """The kernel behind the memory limit. An output that `leaves` the process is born where it is cheap to send."""
     engine, needed, perhaps = runtime.engine, total_bytes(outputs), 0
+    leaves = leaves and len(outputs) == 1 and needed >= LARGE
     may_be_view = not op.fresh and "out" not in op.kernel_keywords and op.scratch is None
     if op.scratch is not None:
         needed += op.scratch(inputs, outputs)
-    elif _is_sized_by_data(op, outputs):
+    elif needed < LARGE:  # The data decides the size of its output.
         perhaps = 4 * total_bytes(inputs)
-    elif not (op.view or op.copies or op.any_engine or op.stateful or engine.overwrites(op)):
+    elif not (engine.overwrites(op) or op.view or op.copies or op.any_engine or op.stateful):
         perhaps = 2 * needed  # A guess at the temporaries of an op that does not state them.
     if may_be_view and needed <= total_bytes(inputs):
         needed, perhaps = 0, perhaps * 3 // 2  # It is judged once it exists.
-    leaves = leaves and len(outputs) == 1 and total_bytes(outputs) >= LARGE
 
     def run(*values: Any) -> Any:
         with runtime.host.claim(needed, perhaps):

@@ -1,6 +1,7 @@
 """What a kernel may ask of the task that runs it."""
 
 import contextlib
+import weakref
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
@@ -24,6 +25,8 @@ class Host:
         self.engine = engine_named("numpy")
         self.allow_code = allow_code
         self.allowed_paths = allowed_paths
+        # Tensors that ops still write to, by id. They must not spill, or the copy on disk could miss a write.
+        self.unfinished: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
         self._state: dict[Any, Any] = {}
 
     def state(self, make: Callable[[], T]) -> T:

@@ -43,6 +43,12 @@ class Storage:
             value = self.spilled or self.array
             return None if value is None else Spec(value.dtype, value.shape)
 
+    def look(self) -> Array:
+        """The value, which stays on disk if it is there."""
+        with self.lock:
+            array, spilled = self.array, self.spilled
+        return np.asarray(array if spilled is None else spilled.load())
+
     def bring_back(self) -> Array | None:
         """Call it with the lock held."""
         if self.spilled is not None:
@@ -126,6 +132,14 @@ class VariableHandle:
         """The value. Holding it, or a view of it, keeps later updates away from its buffer."""
         with self.storage.lock:
             return self._current()
+
+    def snapshot(self) -> Storage:
+        """The value as of now, in storage of its own. It is neither copied nor brought back from disk."""
+        taken = Storage()
+        with self.storage.lock:
+            taken.spilled = self.storage.spilled
+            taken.array = None if taken.spilled else self._current()
+        return taken
 
     def extract(self, part: Callable[[Array], Any]) -> Any:
         """What `part` takes from the value. It should be a copy, or the next update must copy everything."""

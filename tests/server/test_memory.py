@@ -135,6 +135,17 @@ def test_variables_spill_and_keep_their_updates(limited):
         assert ranges(before) == numbered(2)
 
 
+@pytest.mark.parametrize("shared", [True, False])
+def test_a_state_larger_than_the_limit_is_saved_and_restored(limited, tmp_path, shared):
+    with eg.connect(limited):
+        state = {n: eg.Variable(eg.full((ELEMENTS,), float(n), device=T0)) for n in range(10)}
+        eg.checkpoint.save(tmp_path / "state", state, shared=shared)
+        for variable in state.values():
+            variable[0] = -1.0
+        eg.checkpoint.restore(tmp_path / "state", state)
+        assert ranges(state.values()) == numbered(10)
+
+
 def test_a_shared_variable_spills_after_its_client_has_gone(tmp_path):
     with eg.LocalCluster(1, memory_limit=LIMIT, spill_dir=tmp_path) as cluster:
         with eg.connect(cluster), eg.device(T0):

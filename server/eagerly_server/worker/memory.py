@@ -67,8 +67,6 @@ class Memory:
         return claim
 
     def reserve(self, nbytes: int) -> None:
-        if nbytes and self._is_granted(nbytes):
-            return
         # A kernel's claim covers what it allocates.
         if not 0 < nbytes <= self._own_claims() and not self._has_room(nbytes):
             with self.claim(nbytes):
@@ -121,7 +119,8 @@ class Memory:
         return sum(claim.nbytes for claim in list(self._claims))
 
     def _own_claims(self) -> int:
-        return sum(claim.nbytes for claim in list(self._claims) if claim.thread == threading.get_ident())
+        thread = threading.get_ident()
+        return sum([claim.nbytes for claim in list(self._claims) if claim.thread == thread])
 
     def _passing(self) -> tuple[set[Claim], int]:
         """What holds memory only for a while: running kernels, and sends."""
@@ -174,7 +173,7 @@ class Memory:
     def _give_back(self) -> list[spilling.Buffer]:
         """Returns unused memory to the system, and lists the buffers that are held."""
         shared = list(self._host.state(VariableTable).initialized)
-        held = spilling.buffers(list(self.contexts), shared, self._host.engine)
+        held = spilling.buffers(list(self.contexts), shared, self._host)
         shared_memory.give_back(buffer.owner for buffer in held)
         with contextlib.suppress(AttributeError):
             _libc.malloc_trim(0)

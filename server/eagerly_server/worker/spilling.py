@@ -52,7 +52,7 @@ class Holdings:
         self.values: dict[int, Any] = {}
         self.spilled: dict[int, Spilled] = {}
         self.used: dict[int, float] = {}  # When handles were last used, as far as the general path has seen.
-        self.writing: Sequence[int] = ()  # The inputs of a running write, which must not fail half way for room.
+        self.writing: Sequence[int] = ()  # The inputs of a running write, which go last lest it fail half way for room.
 
     def touch(self, handles: Iterable[int]) -> None:
         if len(self.used) > 2 * len(self.values) + 1024:
@@ -101,7 +101,7 @@ class Buffer:
         known = Counter(id(place.value) for place in self.places for _ in ("the place", "what it stands for"))
         known.update(id(getattr(value, "base", None)) for value in values.values())
         known[id(self.owner)] += 1
-        return self.used < float("inf") and all(_references(values, key) <= known[key] + _ASKING for key in values)
+        return all(_references(values, key) <= known[key] + _ASKING for key in values)
 
     def spill(self, folder: SpillFolder, host: Host) -> None:
         """Writes the part that the arrays cover, once. If that fails, they stay where they are."""
@@ -127,16 +127,16 @@ def _references(values: dict[int, Any], key: int) -> int:
 _ASKING = _references({0: object()}, 0)
 
 
-def buffers(contexts: Iterable[Holdings], shared: Iterable[Storage], engine: Engine) -> list[Buffer]:
+def buffers(contexts: Iterable[Holdings], shared: Iterable[Storage], host: Host) -> list[Buffer]:
     """Those of the contexts' tensors and variables, and of the shared variables. The least recently used is last."""
     found: dict[int, Buffer] = {}
     for place in _places(contexts, shared):
-        owner = engine.in_host_memory(place.value)
+        owner = host.engine.in_host_memory(place.value)
         if owner is None or not owner.size:
             continue
         while isinstance(owner.base, np.ndarray):
             owner = owner.base
-        if owner.nbytes >= _SMALLEST:
+        if owner.nbytes >= _SMALLEST and id(owner) not in host.unfinished:
             buffer = found.get(id(owner)) or found.setdefault(id(owner), Buffer(owner))
             buffer.places.append(place)
             buffer.used = max(buffer.used, place.used)
@@ -154,6 +154,8 @@ def _places(contexts: Iterable[Holdings], shared: Iterable[Storage]) -> Iterator
             if isinstance(value, VariableHandle):
                 used = float("inf") if handle in writing else used
                 variables[value.storage] = max(variables.get(value.storage, 0.0), used)
+            elif hasattr(value, "storages"):  # What a checkpoint is about to save.
+                variables.update(dict.fromkeys(value.storages, used))
             else:
                 yield _Place(value, used, functools.partial(holdings.replace, handle))
     for storage, used in variables.items():

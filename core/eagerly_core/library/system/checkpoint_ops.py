@@ -4,7 +4,6 @@ An op that finds the checkpoint's files out of its reach does not fail: it gives
 `refusal`, a serialized Status that is otherwise empty, and the client moves the data instead.
 """
 
-import itertools
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -20,7 +19,7 @@ from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import AbortedError, EagerlyError, NotFoundError, to_status
 from eagerly_core.ops.registry import op
 from eagerly_core.runtime import Runtime
-from eagerly_core.variables import VariableHandle
+from eagerly_core.variables import Storage, VariableHandle
 
 T = TypeVar("T")
 
@@ -36,9 +35,9 @@ class _Snapshot:
     dtype = dtypes.resource
     held = None
 
-    def __init__(self, arrays: list[Array]) -> None:
-        self.arrays = arrays
-        self.encoder = ShardEncoder(arrays)
+    def __init__(self, storages: list[Storage]) -> None:
+        self.storages = storages  # A worker can spill these, so they are read one at a time.
+        self.encoder = ShardEncoder(map(Storage.look, storages))
 
 
 class _Verified:
@@ -63,18 +62,18 @@ def _until_cancelled(items: Iterable[T], runtime: Runtime) -> Iterator[T]:
 
 @op("_Snapshot", "inputs: T -> snapshot: resource", "T: list(type)", shape=lambda inputs: (), **_PLUMBING)
 def snapshot(inputs: list[Any]) -> _Snapshot:
-    return _Snapshot([each.read() if isinstance(each, VariableHandle) else np.asarray(each) for each in inputs])
+    return _Snapshot([x.snapshot() if isinstance(x, VariableHandle) else Storage(np.asarray(x)) for x in inputs])
 
 
 @op("_SelectFromSnapshot", f"{_POSITIONS} -> selected: resource", shape=lambda *inputs: (), **_PLUMBING)
 def select_from_snapshot(snapshot: _Snapshot, positions: Array) -> _Snapshot:
-    return _Snapshot([snapshot.arrays[at] for at in positions])
+    return _Snapshot([snapshot.storages[at] for at in positions])
 
 
 @op("_SnapshotChecksums", f"{_POSITIONS} -> checksums: int64", shape=lambda *inputs: (None,), **_PLUMBING)
 def snapshot_checksums(snapshot: _Snapshot, positions: Array) -> Array:
     """A checksum of the shape and content of each of these values, by which their copies are compared."""
-    return np.array([checksum_of(snapshot.arrays[at]) for at in positions], np.int64)
+    return np.array([checksum_of(snapshot.storages[at].look()) for at in positions], np.int64)
 
 
 @op(
@@ -85,7 +84,7 @@ def snapshot_checksums(snapshot: _Snapshot, positions: Array) -> Array:
     **_PLUMBING,
 )
 def write_shard(snapshot: _Snapshot, *, path: str, marker: str, runtime: Runtime) -> Array:
-    files, encoder = fs.Files(runtime.host.allowed_paths), ShardEncoder(snapshot.arrays)
+    files, encoder = fs.Files(runtime.host.allowed_paths), ShardEncoder(map(Storage.look, snapshot.storages))
     try:
         if not files.exists(marker):
             raise NotFoundError(f"{runtime.task} does not see the client's files in {fs.split(marker)[0]}")
@@ -124,15 +123,24 @@ def shard_entries(snapshot: _Snapshot) -> Array:
 def read_checkpoint(wanted: Array, *, prefix: str, fingerprint: str, keep: bool, runtime: Runtime) -> list[Any]:
     """`wanted` is JSON: for each value a name, followed by a start and a stop if it is only some rows."""
     kept = []
+
+    def make_room(name: str, rows: range | None) -> None:
+        stored = reader.describe(name)
+        shape = stored.shape if rows is None else (len(rows), *stored.shape[1:])
+        runtime.host.reserve(math.prod(shape) * stored.dtype.itemsize)
+
+    def read_again() -> Iterator[Array]:
+        for name, rows in parts:
+            make_room(name, rows)
+            yield reader.read(name, rows)
+
     try:
         reader = BundleReader(fs.Files(runtime.host.allowed_paths), prefix)
         if reader.fingerprint != fingerprint:
             raise AbortedError(f"{runtime.task} has another checkpoint at {prefix} than the client opened")
         parts = [(name, range(*bounds) if bounds else None) for name, *bounds in json.loads(wanted.item())]
         for name, rows in _until_cancelled(parts, runtime):
-            stored = reader.describe(name)
-            shape = stored.shape if rows is None else (len(rows), *stored.shape[1:])
-            runtime.host.reserve(math.prod(shape) * stored.dtype.itemsize)
+            make_room(name, rows)
             if keep:
                 kept.append(reader.read(name, rows))
             else:
@@ -140,18 +148,23 @@ def read_checkpoint(wanted: Array, *, prefix: str, fingerprint: str, keep: bool,
     except EagerlyError as error:
         runtime.check_cancelled()
         return [_refusal(error), _Verified(tuple)]
-    return [_refusal(), _Verified(lambda: kept if keep else itertools.starmap(reader.read, parts))]
+    return [_refusal(), _Verified(lambda: kept if keep else read_again())]
 
 
 @op("_Unfilled", "-> tensor: dtype", "shape: shape", shape=lambda shape: shape, **_PLUMBING)
-def unfilled(*, dtype: DType, shape: tuple[int, ...]) -> Array:
-    return np.zeros(shape, dtype)
+def unfilled(*, dtype: DType, shape: tuple[int, ...], runtime: Runtime) -> Array:
+    runtime.host.reserve(math.prod(shape) * dtype.itemsize)
+    tensor = np.zeros(shape, dtype)
+    runtime.host.unfinished[id(tensor)] = tensor
+    return tensor
 
 
 @op("_FillBytes", "tensor: T, offset: int64, chunk: uint8 -> filled: bool", shape=lambda *inputs: (), **_PLUMBING)
-def fill_bytes(tensor: Array, offset: Any, chunk: Array) -> np.bool_:
+def fill_bytes(tensor: Array, offset: Any, chunk: Array, *, runtime: Runtime) -> np.bool_:
     """Writes in place, so `tensor` must come from _Unfilled and have no other use until it is full."""
     tensor.reshape(-1).view(np.uint8)[int(offset) :][: len(chunk)] = chunk
+    if int(offset) + len(chunk) >= tensor.nbytes:
+        runtime.host.unfinished.pop(id(tensor), None)
     return np.True_
 
 
