@@ -96,6 +96,7 @@ class Context:
         self._outer: list[DeviceSet | None] = []
         self._pid, self._thread = os.getpid(), threading.get_ident()
         self._closed = False
+        self._cancellations = 0
         open_contexts.append(self)
         self._at_exit = at_exit(self._close_unasked)
 
@@ -271,6 +272,7 @@ class Context:
         """Cancels every op that has not finished, and every wait for one. Any thread may call it."""
         if not self._table.has_open_links():  # Otherwise it may be `close` that is waiting.
             self._check_open()
+        self._cancellations += 1
         self._table.cancel()
         if (coordination := self._coordination) is not None:
             coordination._cancel_waits()

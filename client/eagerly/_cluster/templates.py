@@ -13,7 +13,7 @@ from eagerly_core.names import LOCAL_TASK
 from eagerly_core.ops import attrs as attr_kinds
 from eagerly_core.ops.attrs import Attrs
 from eagerly_core.ops.registry import Call, Op
-from eagerly_core.ops.signature import LONGEST_LIST
+from eagerly_core.ops.signature import LONGEST_LIST, MOST_INPUTS
 from eagerly_core.specs import LARGE, Spec, total_bytes
 from eagerly_core.transport.protocol import LARGEST_INLINE
 from eagerly_protos.v1.worker_pb2 import Endpoint, Template
@@ -79,8 +79,8 @@ class Templates:
     def _send(
         self, op: Op, call: Call, inputs: int, frame: FrameType, small: bool, peers: Sequence[WorkerLink | None]
     ) -> _Sent:
-        if max(inputs, len(call.outputs)) > LONGEST_LIST:
-            raise InvalidArgumentError(f"{op.name} may have at most {LONGEST_LIST} inputs and outputs")
+        if inputs > MOST_INPUTS or len(call.outputs) > LONGEST_LIST:
+            raise InvalidArgumentError(f"{op.name} may have at most {MOST_INPUTS} inputs and {LONGEST_LIST} outputs")
         link, declared = self._link, op.signature.attrs
         message = Template(
             id=next(link.router.ids),

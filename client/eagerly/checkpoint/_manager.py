@@ -13,7 +13,8 @@ from eagerly_core import fs
 from eagerly_core.checkpoint.bundle import index_path
 from eagerly_core.checkpoint.claims import claim
 from eagerly_core.checkpoint.directory import STATE_FILE, bundles, history, step_of, write_history
-from eagerly_core.checkpoint.draft import PART, delete_all, delete_drafts, delete_unused_shards, locked
+from eagerly_core.checkpoint.draft import PART, delete_all, delete_drafts, delete_unused_shards
+from eagerly_core.checkpoint.turns import turn_at
 from eagerly_core.errors import (
     AbortedError,
     DataLossError,
@@ -55,7 +56,7 @@ class Manager:
         """Makes this the latest checkpoint, deletes the oldest, and returns the new prefix."""
         prefix = fs.join(self.directory, f"ckpt-{_at_least(0, 'step', step)}")
         snapshot = Snapshot(state, self._shared)
-        with locked(self._files, self.directory):
+        with turn_at(self._files, self.directory, snapshot.check_cancelled):
             try:
                 listed = self._history()
             except (DataLossError, InvalidArgumentError, NotFoundError) as error:

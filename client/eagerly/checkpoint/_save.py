@@ -11,7 +11,8 @@ from eagerly._runtime.local import local_device
 from eagerly._tensor import Operand
 from eagerly.checkpoint import _state, _tasks
 from eagerly_core import dtypes, fs
-from eagerly_core.checkpoint.draft import Draft, delete_all, locked, write_file
+from eagerly_core.checkpoint.draft import Draft, delete_all, write_file
+from eagerly_core.checkpoint.turns import turn_at
 from eagerly_core.checkpoint.writer import Place
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError
@@ -33,10 +34,11 @@ def save(prefix: fs.PathLike, state: _state.State, *, shared: bool | None = None
     A tensor's name is the keys and positions that lead to it, joined by "/". An optimizer is saved as its `state`
     and its settings. A mirrored variable is saved once if its copies are equal, and otherwise as NAME/.REPLICAS/0 and
     so on. Python floats are float32 if that holds them exactly, and otherwise float64; those restore into a variable
-    of any float dtype. At most 32,768 tensors may be on one worker.
+    of any float dtype. At most 524,288 tensors may be on one worker.
 
     All values are taken at one point in the order of the context's ops, so other threads may go on training. Savers
-    on one machine wait for each other; across machines, a save that another overtakes raises AbortedError.
+    on one machine wait for each other, until `ctx.cancel()` or until the one at work has been frozen for 10 s. Then,
+    and across machines, a save that another overtakes raises AbortedError.
     """
     files = fs.Files(None)
     full = files.check(prefix)
@@ -46,7 +48,7 @@ def save(prefix: fs.PathLike, state: _state.State, *, shared: bool | None = None
             f"{full} is a directory; save to a prefix in it, such as {fs.join(full, 'model')}, or use a Manager"
         )
     snapshot = Snapshot(state, shared)
-    with locked(files, directory):
+    with turn_at(files, directory, snapshot.check_cancelled):
         snapshot.write(files, full)
     return full
 
@@ -86,6 +88,7 @@ class Snapshot:
                     copies[-1].append(_Held(place, holder, len(inputs[holder])))
                     inputs[holder].append(value)
         _tasks.check_counts(inputs)
+        self.check_cancelled = _tasks.cancellation_check(value for values in inputs.values() for value in values)
         self._remote = _tasks.run_on_workers(ops.snapshot, inputs)
         self._local = ops.snapshot.kernel(list(map(_tasks.content, inputs.get(local_device()._backend, ()))))
         # The values may wait for another client, which may need the directory's lock first.

@@ -1,21 +1,23 @@
 """What saving and restoring both ask of the tasks that hold the variables."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from typing import Any
 
+from eagerly._cluster.context import Context
 from eagerly._runtime.backend import Backend, Part, Value, execute_together
 from eagerly._runtime.local import LocalBackend, local_device
+from eagerly._runtime.scope import current_context
 from eagerly_core.dtypes import Array
-from eagerly_core.errors import InvalidArgumentError, ResourceExhaustedError, from_status
+from eagerly_core.errors import CancelledError, InvalidArgumentError, ResourceExhaustedError, from_status
 from eagerly_core.library.state.variable_ops import assign_variable, read_variable, var_is_initialized
 from eagerly_core.library.system.checkpoint_ops import arrived
 from eagerly_core.ops.registry import Op
-from eagerly_core.ops.signature import LONGEST_LIST
+from eagerly_core.ops.signature import MOST_INPUTS
 from eagerly_protos.v1.worker_pb2 import Status
 
 _log = logging.getLogger("eagerly")
-_MOST_VALUES = LONGEST_LIST // 2  # One op takes each of a worker's variables, and a value for it.
+_MOST_VALUES = MOST_INPUTS // 2  # One op takes each of a worker's variables, and a value for it.
 
 
 def holder(value: Value) -> Backend:
@@ -64,6 +66,18 @@ def wait_for(outputs: Iterable[Value]) -> None:
 def wait_until_arrived(inputs: Mapping[Backend, Sequence[Value]]) -> None:
     """Waits until the workers have these values, and raises the error of any that failed."""
     wait_for(run_on_workers(arrived, inputs).values())
+
+
+def cancellation_check(values: Iterable[Value]) -> Callable[[], None]:
+    """The result raises once `cancel` has been called on the current context, or on that of any of these values."""
+    contexts = {current_context(), *(value.backend.context for value in values)}
+    before = {each: each._cancellations for each in contexts if isinstance(each, Context)}
+
+    def check() -> None:
+        if any(context._cancellations != count for context, count in before.items()):
+            raise CancelledError("the save was cancelled while it waited for another saver in its directory")
+
+    return check
 
 
 def check_counts(values: Mapping[Backend, Sized]) -> None:

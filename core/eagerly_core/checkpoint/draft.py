@@ -9,9 +9,7 @@ the shards that have it, or publish an index that names it.
 """
 
 import contextlib
-import fcntl
 import itertools
-import os
 import re
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
@@ -28,21 +26,6 @@ from eagerly_protos.v1.checkpoint_pb2 import BundleEntry
 PART = re.compile(r"(?P<prefix>.+)\.(data-\d{5,}-of-(?P<count>\d{5,})|saving-[0-9a-f]{12}(-\d+)?)", re.DOTALL)
 # Far longer than a store takes to copy shards. What a saver that died on another machine left stays for this long.
 _CLAIM_SECONDS = 24 * 3600
-
-
-@contextlib.contextmanager
-def locked(files: fs.Files, directory: str) -> Iterator[None]:
-    """Makes the directory. Savers on one machine take turns at a local one; a killed saver's turn ends."""
-    files.make_directories(directory)
-    with contextlib.ExitStack() as stack:
-        if fs.scheme_of(directory) == "file":
-            with contextlib.suppress(OSError):  # Some network file systems have no locks.
-                descriptor = os.open(directory, os.O_RDONLY)
-                stack.callback(os.close, descriptor)
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-                # Closing alone would leave it locked while a forked child has the descriptor.
-                stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
-        yield
 
 
 def write_file(files: fs.Files, path: str, chunks: Iterable[Any]) -> None:

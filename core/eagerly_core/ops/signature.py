@@ -22,6 +22,7 @@ from eagerly_protos.v1.graph_pb2 import OpDef
 T = TypeVar("T")
 REQUIRED: Any = object()
 LONGEST_LIST = 1 << 16
+MOST_INPUTS = 1 << 20  # Of an op that lists the dtype of each. A save takes all of a task's variables in one op.
 
 
 class NotAllowedError(InvalidArgumentError):

@@ -9,7 +9,7 @@ from eagerly_core.large_outputs import is_large, within_limit
 from eagerly_core.ops import attrs as attr_kinds
 from eagerly_core.ops import registry
 from eagerly_core.ops.registry import Kernel, Op
-from eagerly_core.ops.signature import LONGEST_LIST
+from eagerly_core.ops.signature import LONGEST_LIST, MOST_INPUTS
 from eagerly_core.runtime import Runtime
 from eagerly_protos.v1.worker_pb2 import Endpoint, Status, Template
 
@@ -20,8 +20,8 @@ class Step:
     __slots__ = ("attrs", "device", "inputs", "kernel", "name", "op", "outputs", "peers", "plain", "small", "source")
 
     def __init__(self, template: Template, runtime: Runtime) -> None:
-        if max(template.inputs, template.outputs) > LONGEST_LIST:
-            raise InvalidArgumentError(f"an op may have at most {LONGEST_LIST} inputs and outputs")
+        if template.inputs > MOST_INPUTS or template.outputs > LONGEST_LIST:
+            raise InvalidArgumentError(f"an op may have at most {MOST_INPUTS} inputs and {LONGEST_LIST} outputs")
         self.name, self.device, self.source = template.op[:200], template.device[:200], template.source[:2000]
         self.inputs, self.outputs, self.small = template.inputs, template.outputs, template.small
         self.peers = {peer.task: Endpoint.FromString(peer.SerializeToString()) for peer in template.peers}

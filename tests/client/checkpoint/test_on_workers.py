@@ -93,9 +93,21 @@ def test_tensors_are_saved_even_before_their_shape_is_known(ctx, tmp_path):
 
 
 def test_too_many_values_on_one_worker_are_refused(ctx, tmp_path):
-    state = {"w": [eg.Variable(1.0, device=T1)] * 32_769}
-    with pytest.raises(errors.ResourceExhaustedError, match="at most 32,768"):
+    state = {"w": [eg.Variable(1.0, device=T1)] * 524_289}
+    with pytest.raises(errors.ResourceExhaustedError, match="at most 524,288"):
         save(tmp_path / "m", state)
+
+
+def test_ten_thousand_variables_are_saved_and_restored_with_adam(ctx, tmp_path):
+    variables = [eg.Variable(float(n), device=T1) for n in range(10_000)]
+    adam = eg.optim.Adam(variables)
+    state = {"w": variables, "adam": adam}
+    saved = load(save(tmp_path / "m", state))
+    assert len(saved) > 32_768 and [saved[f"w/{n}"] for n in range(10_000)] == list(range(10_000))
+    for variable in variables[::1111]:
+        variable.assign(-1.0)
+    restore(tmp_path / "m", state)
+    assert [variable.item() for variable in variables[::1111]] == list(range(0, 10_000, 1111))
 
 
 def test_a_client_that_is_itself_a_task_saves_its_own_variables_too(tmp_path):
