@@ -22,17 +22,26 @@ from eagerly_server.coordinator.service import StandaloneCoordinator
     metavar="SECONDS",
     help="A task that is silent for this long is dead, and its name is free.",
 )
+@options.option("--state-dir", metavar="DIR", help="Keep the shared keys here, so that they outlive a restart.")
 @options.address_option("--http", help="Serve the status page here, and Prometheus metrics at /metrics.")
 @options.insecure_option
 @options.security_options
 @options.log_options
 def coordinator(
-    listen: str, server_def: str | None, failure_timeout: float, http: str | None, insecure: bool, security: Security
+    listen: str,
+    server_def: str | None,
+    failure_timeout: float,
+    state_dir: str | None,
+    http: str | None,
+    insecure: bool,
+    security: Security,
 ) -> None:
     """Run a standalone coordinator, which workers join and clients share."""
     lifetime = Lifetime()
     listed = None if server_def is None else ServerDef.parse(Path(server_def))
-    server = StandaloneCoordinator(listen, security, listed, insecure=insecure, failure_seconds=failure_timeout)
+    server = StandaloneCoordinator(
+        listen, security, listed, insecure=insecure, failure_seconds=failure_timeout, state_dir=state_dir
+    )
     server.start()
     with contextlib.ExitStack() as stack:
         stack.callback(server.stop)

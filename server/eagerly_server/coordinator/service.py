@@ -48,6 +48,7 @@ class StandaloneCoordinator:
         insecure: bool = False,
         failure_seconds: float = FAILURE_SECONDS,
         settle_seconds: float = SETTLE_SECONDS,
+        state_dir: str | None = None,
     ) -> None:
         self.server = Server(listen, security, insecure)
         self.address = self.server.address
@@ -59,7 +60,7 @@ class StandaloneCoordinator:
         self._look_now = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="eagerly-watcher", daemon=True)
         self._stranded: set[Member] = set()  # Already logged.
-        self._keys = keys.add_to(self.server)
+        self._keys = keys.add_to(self.server, state_dir)
         add_relay(self.server, security, self._member_address)
         self.server.add(
             COORDINATOR,

@@ -1,4 +1,4 @@
-"""The coordination service. `keys`, `agents` and `barriers` are its logic, and do no I/O."""
+"""The coordination service. `store`, `agents` and `barriers` are its logic, and do no I/O."""
 
 from eagerly_server.keys.service import add_to
 

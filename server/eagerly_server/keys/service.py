@@ -1,6 +1,7 @@
 """The gRPC shell: one lock, the clock, and waits that are short and few. It has no thread of its own."""
 
 import functools
+import logging
 import secrets
 import threading
 import time
@@ -9,13 +10,14 @@ from typing import Any, TypeVar
 
 import grpc
 
-from eagerly_core.errors import AbortedError, ResourceExhaustedError
+from eagerly_core.errors import AbortedError, EagerlyError, ResourceExhaustedError
 from eagerly_core.names import full_task_name
 from eagerly_core.transport.rpc import Server
 from eagerly_protos.v1 import coordination_pb2 as pb
 from eagerly_protos.v1.worker_pb2 import Status
 from eagerly_server.keys.agents import Agents
 from eagerly_server.keys.barriers import Barriers
+from eagerly_server.keys.disk import Disk
 from eagerly_server.keys.store import Keys
 
 COORDINATION = pb.DESCRIPTOR.services_by_name["Coordination"]
@@ -25,6 +27,8 @@ MAX_WAITERS = 1024
 MAX_ATTENDING = 1024
 _TICK_SECONDS = 0.05
 
+_log = logging.getLogger("eagerly.coordinator")
+
 T = TypeVar("T")
 _Call = grpc.ServicerContext
 
@@ -32,17 +36,20 @@ _Call = grpc.ServicerContext
 class CoordinationService:
     """Each method that is named like one of the service's runs under the lock."""
 
-    def __init__(self, server: Server) -> None:
-        self._keys = Keys()
+    def __init__(self, server: Server, state_dir: str | None = None) -> None:
+        self._disk = None if state_dir is None else Disk(state_dir)
+        self._keys = Keys(self._disk)
         self._agents = Agents()
         self._barriers = Barriers(self._agents)
         self._changed = threading.Condition()
         self._waiters = 0
         self._ticked = 0.0
         self._stopped = False
-        self._generation = secrets.randbits(64)
         self._attending: dict[int, threading.Event] = {}  # By client. The event ends its call.
-        self._dead: set[int] = set()  # Clients whose call ended before they had left.
+        self._kept_job = self._disk.job() if self._disk else None
+        # The dead are the clients whose call ended before they had left.
+        self._generation, dead = self._kept_job or (secrets.randbits(64), set())
+        self._dead = set(dead)
         names = set(COORDINATION.methods_by_name) - {"Attend"}
         handlers = {name: functools.partial(self._serve, getattr(self, name)) for name in names}
         server.add(COORDINATION, {**handlers, "Attend": self._attend})
@@ -53,7 +60,19 @@ class CoordinationService:
             self._stopped = True
             for ended in self._attending.values():
                 ended.set()
+            if self._disk:
+                self._disk.close()
             self._changed.notify_all()
+
+    def _keep_job(self) -> None:
+        """The dead are kept only once their job has ended: a restart cannot tell whether the others still live."""
+        job = (self._generation, set() if self._attending else set(self._dead))
+        if self._disk and not self._stopped and job != self._kept_job:
+            try:
+                self._disk.put_job(*job)
+                self._kept_job = job
+            except EagerlyError as error:  # Barriers and reads need no disk, so they go on.
+                _log.warning("%s", error)
 
     def _serve(self, method: Callable[[Any, _Call], Any], request: Any, call: _Call) -> Any:
         with self._changed:
@@ -96,6 +115,7 @@ class CoordinationService:
                 if self._attending.get(client) is ended:
                     del self._attending[client]
                     self._dead.add(client)
+                    self._keep_job()
             ended.set()
 
         with self._changed:
@@ -107,6 +127,7 @@ class CoordinationService:
                 self._attending[client] = ended
             else:
                 ended.set()
+            self._keep_job()
         if not call.add_callback(end):
             end()
         yield pb.Generation(number=self._generation)
@@ -125,6 +146,7 @@ class CoordinationService:
         self._dead.discard(request.incarnation)
         if (ended := self._attending.pop(request.incarnation, None)) is not None:
             ended.set()
+        self._keep_job()
 
     def Set(self, request: pb.SetRequest, call: _Call) -> None:
         self._keys.set(request.entry.key, request.entry.value, request.entry.text, request.overwrite, request.client)
@@ -196,5 +218,5 @@ class CoordinationService:
         self._changed.notify_all()
 
 
-def add_to(server: Server) -> CoordinationService:
-    return CoordinationService(server)
+def add_to(server: Server, state_dir: str | None = None) -> CoordinationService:
+    return CoordinationService(server, state_dir)

@@ -11,6 +11,7 @@ from eagerly_core.errors import (
     ResourceExhaustedError,
 )
 from eagerly_protos.v1.coordination_pb2 import Entry
+from eagerly_server.keys.disk import Disk
 
 MAX_KEY_BYTES = 1024
 MAX_VALUE_BYTES = 1 << 20
@@ -35,13 +36,20 @@ def _normal(key: str, may_be_empty: bool = False) -> str:
 
 
 class Keys:
-    def __init__(self) -> None:
+    """A change reaches the `disk` first, so one that fails there changes nothing."""
+
+    def __init__(self, disk: Disk | None = None) -> None:
+        self._disk = disk
         self._entries: dict[str, Entry] = {}
         self._writers: dict[str, frozenset[int]] = {}  # The clients whose work is in each value.
-        self._bytes = 0
+        for entry, writers in disk.entries() if disk else ():
+            self._entries[entry.key], self._writers[entry.key] = entry, writers
+        self._bytes = sum(entry.ByteSize() for entry in self._entries.values())
 
     def set(self, key: str, value: bytes, text: bool, overwrite: bool, client: int = 0) -> None:
-        key = _normal(key)
+        self._put(_normal(key), value, text, overwrite, frozenset([client]))
+
+    def _put(self, key: str, value: bytes, text: bool, overwrite: bool, writers: frozenset[int]) -> None:
         check_size("a value", len(value), MAX_VALUE_BYTES)
         old = self._entries.get(key)
         if old is not None and not overwrite:
@@ -52,8 +60,9 @@ class Keys:
             raise ResourceExhaustedError(
                 f"the coordination service holds at most {MAX_KEYS:,} keys and {MAX_TOTAL_BYTES >> 20} MiB; delete some"
             )
-        self._entries[key], self._bytes = entry, total
-        self._writers[key] = frozenset([client])
+        if self._disk:
+            self._disk.put(entry, writers)
+        self._entries[key], self._writers[key], self._bytes = entry, writers, total
 
     def get(self, key: str) -> Entry | None:
         return self._entries.get(_normal(key))
@@ -67,18 +76,19 @@ class Keys:
         return entries
 
     def delete(self, key: str) -> None:
-        for covered in self._covered(_normal(key)):
-            self._remove(covered)
+        self._remove(self._covered(_normal(key)))
 
     def forget(self, dead: Collection[int]) -> None:
         """Removes the values that these clients wrote or added to. Call it when no client lives."""
-        for key in [key for key, writers in self._writers.items() if any(each in dead for each in writers)]:
-            self._remove(key)
+        self._remove([key for key, writers in self._writers.items() if any(each in dead for each in writers)])
         self._writers.clear()
 
-    def _remove(self, key: str) -> None:
-        self._bytes -= self._entries.pop(key).ByteSize()
-        self._writers.pop(key, None)
+    def _remove(self, keys: Collection[str]) -> None:
+        if self._disk:
+            self._disk.remove(keys)
+        for key in keys:
+            self._bytes -= self._entries.pop(key).ByteSize()
+            self._writers.pop(key, None)
 
     def increment(self, key: str, amount: int, client: int = 0) -> int:
         old, writers = self.get(key), self._writers.get(_normal(key), frozenset())
@@ -87,8 +97,7 @@ class Keys:
         total = amount + (0 if old is None else int(old.value))
         if not -(2**63) <= total < 2**63:
             raise OutOfRangeError(f"the key {key!r} would hold {total}, which does not fit in 64 bits")
-        self.set(key, str(total).encode(), text=True, overwrite=True)
-        self._writers[_normal(key)] = writers if client in writers else writers | {client}
+        self._put(_normal(key), str(total).encode(), text=True, overwrite=True, writers=writers | {client})
         return total
 
     def _covered(self, prefix: str) -> tuple[str, ...]:
