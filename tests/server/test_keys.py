@@ -220,7 +220,7 @@ def test_a_reported_error_reaches_each_peer_once_and_fails_its_barriers(host):
 
 DOOMED = """
 import sys
-from eagerly._cluster.coordination import Coordination, Security
+from eagerly._cluster.keys import Coordination, Security
 agent = Coordination(sys.argv[1], Security(), sys.argv[2], lambda: sys.argv[2:])
 agent.connect(heartbeat_timeout=2)
 agent.wait_for_all()
@@ -356,7 +356,7 @@ def test_a_caller_whose_machine_has_died_does_not_fill_a_barrier():
 
 KILLED = """
 import contextlib, os, sys
-from eagerly._cluster.coordination import Coordination, Security
+from eagerly._cluster.keys import Coordination, Security
 client = Coordination(sys.argv[1], Security(), sys.argv[2], lambda: sys.argv[2:])
 client.connect()
 client.set("run/leader", "dead")
