@@ -5,13 +5,16 @@ BIN := $(VENV)/bin
 # Each worker would otherwise compile every module again as it starts.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-tensorflow test-deploy lint format lock protos bench bench-peers
+.PHONY: demo test test-integration test-tensorflow test-deploy lint format lock protos bench bench-peers
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/train_digits.py
 
 test: $(VENV)/has-dev
 	$(BIN)/python tests/loopback_only.py $(BIN)/pytest
+
+test-integration: $(VENV)/has-dev
+	$(BIN)/python tests/loopback_only.py $(BIN)/pytest tests/integration
 
 test-tensorflow: $(VENV)/has-test-tensorflow
 	$(BIN)/python tests/loopback_only.py $(BIN)/pytest tests/tensorflow/installed

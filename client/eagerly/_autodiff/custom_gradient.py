@@ -121,6 +121,6 @@ def checked_terms(terms: Sequence[Any], inputs: Sequence[Tensor], what: str) -> 
             check_fits(term, expected, f"{what} for input {position}")
         elif term is not None:
             raise InvalidArgumentError(
-                f"{what} returned a {type(term).__name__} for input {position}; compute it from the tensors given"
+                f"{what} returned a {type(term).__name__} for input {position}; compute it with eagerly's ops"
             )
     return checked
