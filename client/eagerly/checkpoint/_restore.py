@@ -1,9 +1,11 @@
 """Restoring. Every value is read and checked before any variable is assigned."""
 
 import collections
+import contextlib
 import functools
 import itertools
 import json
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,17 +16,19 @@ from eagerly._runtime.local import local_device
 from eagerly.checkpoint import _state, _tasks
 from eagerly.checkpoint._assigning import assign_all
 from eagerly.optim import _Optimizer
-from eagerly_core import dtypes, fs, tensor_codec
+from eagerly_core import dtypes, fs
 from eagerly_core.checkpoint.directory import open_checkpoint
 from eagerly_core.checkpoint.reader import OBJECT_SUFFIX, Reader
 from eagerly_core.checkpoint.writer import checksum_of
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import DataLossError, EagerlyError, InvalidArgumentError, NotFoundError
 from eagerly_core.library.system import checkpoint_ops as ops
+from eagerly_core.ops.attrs import Attrs
 from eagerly_core.specs import LARGE, Spec, compatible
 
-# The most that the client holds besides the one tensor that it is reading.
+# The most that the client holds besides a tensor that it must read whole.
 _HELD_BYTES = 32 << 20
+_BUFFERS = 3  # One is being read into, one is on the link, and one is being copied by the worker.
 _HINTS = 5  # Each takes a search of all the checkpoint's names.
 
 
@@ -185,49 +189,67 @@ def _ask(reader: Reader, backend: Backend, targets: Sequence[_Target]) -> Sequen
     return backend.execute(ops.read_checkpoint, [backend.upload(np.array(wanted.encode(), object))], attrs)
 
 
-def _upload(backend: Backend, array: Array) -> Value:
-    """Sent whole, a large array would stay in the client's shared memory for as long as its variable holds it."""
-    if array.nbytes < LARGE or array.dtype == dtypes.string:
-        return backend.upload(array)
-    (tensor,) = backend.execute(ops.unfilled, [], (("dtype", array.dtype), ("shape", array.shape)))
-    content = tensor_codec.to_bytes(array)
-    filling: Sequence[Value] = ()
-    for offset in range(0, len(content), ops.CHUNK_BYTES):
-        chunk = content[offset : offset + ops.CHUNK_BYTES]
-        inputs = [tensor, backend.upload(np.array(offset, np.int64)), backend.upload(chunk)]
-        earlier, filling = filling, backend.execute(ops.fill_bytes, inputs, ())
-        _tasks.wait_for(earlier)
-    _tasks.wait_for(filling)
-    return tensor
-
-
 class _Source:
     """Reads in the client. After it has found damage it only looks for more."""
 
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
         self.problems: dict[str, EagerlyError] = {}
+        # Fresh memory costs more than the link does, so a few buffers go round. Each has the op that last read it.
+        self._buffers = collections.deque[tuple[Array, list[Value]]]()
 
-    def read(self, target: _Target, keep: bool = True) -> Array | None:
+    @contextlib.contextmanager
+    def _noting_problems(self, target: _Target) -> Iterator[None]:
         try:
-            if keep and not self.problems:
-                return self._reader.read(target.name, target.rows)
-            self._reader.verify(target.name, target.rows)
+            yield
         except DataLossError as error:
             self.problems[target.name] = error
         except NotFoundError as error:
             self.problems[target.name] = NotFoundError(f"{target.name!r} is in a missing shard: {error.message}")
+
+    def read(self, target: _Target, keep: bool = True) -> Array | None:
+        with self._noting_problems(target):
+            if keep and not self.problems:
+                return self._reader.read(target.name, target.rows)
+            self._reader.verify(target.name, target.rows)
         return None
 
     def send(self, backend: Backend, targets: Sequence[_Target]) -> list[Value]:
-        values, unconfirmed = [], 0
+        values, unconfirmed = list[Value](), 0
         for target in targets:
-            if (array := self.read(target)) is None:
-                continue
-            values.append(_upload(backend, array))
-            unconfirmed += array.nbytes
-            del array
-            if unconfirmed > _HELD_BYTES // 2:
-                _tasks.wait_until_arrived({backend: values[-1:]})
-                unconfirmed = 0
+            stored = self._reader.tensors[target.name]
+            shape = stored.shape if target.rows is None else (len(target.rows), *stored.shape[1:])
+            is_large = math.prod(shape) * stored.dtype.itemsize >= LARGE and stored.dtype != dtypes.string
+            if is_large and not self.problems:
+                with self._noting_problems(target):
+                    values += self._stream(backend, target, (("dtype", stored.dtype), ("shape", shape)))
+            elif (array := self.read(target)) is not None:
+                values.append(backend.upload(array))
+                unconfirmed += array.nbytes
+                if unconfirmed > _HELD_BYTES // 2:
+                    _tasks.wait_until_arrived({backend: values[-1:]})
+                    unconfirmed = 0
+        for _, filling in self._buffers:
+            _tasks.wait_for(filling)
+            filling.clear()
         return values
+
+    def _stream(self, backend: Backend, target: _Target, attrs: Attrs) -> Sequence[Value]:
+        """Reads each piece while those before it are on their way, so the client never holds the whole."""
+        tensor: Sequence[Value] = ()
+        offset = 0
+        for piece in self._reader.stream(target.name, target.rows, self._spare):
+            tensor = tensor or backend.execute(ops.unfilled, [], attrs)  # By now the reader has checked its size.
+            inputs = [*tensor, backend.upload(np.array(offset, np.int64)), backend.upload(piece)]
+            self._buffers[-1][1].extend(backend.execute(ops.fill_bytes, inputs, ()))
+            offset += len(piece)
+        return tensor
+
+    def _spare(self) -> Array:
+        if len(self._buffers) < _BUFFERS:
+            buffer = np.empty(ops.CHUNK_BYTES, np.uint8)
+        else:
+            buffer, filling = self._buffers.popleft()
+            _tasks.wait_for(filling)
+        self._buffers.append((buffer, []))
+        return buffer

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -106,6 +106,18 @@ class BundleReader(Reader):
             fills.append(functools.partial(self._fill, name, entry, stored))
         return fills
 
+    def stream(self, name: str, rows: range | None, spare: Callable[[], Array]) -> Iterator[Array]:
+        wanted, found = self._find(name, rows)
+        if not wanted or any(box[1:] != wanted[1:] for box, _, _ in found):  # Only whole rows lie in order.
+            yield from super().stream(name, rows, spare)
+            return
+        row_bytes = math.prod(map(len, wanted[1:])) * self.tensors[name].dtype.itemsize
+        for box, entry, _ in sorted(found, key=lambda each: each[0][0].start):
+            common, shard = slices.intersect(box, wanted)[0], self._shard(entry.shard)
+            start = (common.start - box[0].start) * row_bytes
+            with blaming(shard.path, name):
+                yield from _read_numbers(shard, entry, range(start, start + len(common) * row_bytes), spare)
+
     def _fill(self, name: str, entry: BundleEntry, stored: Stored, target: Array, first_row: int) -> None:
         shard = self._shard(entry.shard)
         with blaming(shard.path, name):
@@ -114,24 +126,28 @@ class BundleReader(Reader):
                 return
             rows = target if target.flags.c_contiguous else np.empty(target.shape, target.dtype)
             start = first_row * math.prod(stored.shape[1:]) * stored.dtype.itemsize
-            _read_numbers(shard, entry, rows.reshape(-1).view(np.uint8), start)
+            content = rows.reshape(-1).view(np.uint8)
+            list(_read_numbers(shard, entry, range(start, start + len(content)), lambda: content))
             if rows is not target:
                 target[...] = rows
 
 
-def _read_numbers(shard: fs.Reader, entry: BundleEntry, kept: Array, start: int) -> None:
-    """Sums all of an entry's bytes, and keeps those from `start` on that fit."""
+def _read_numbers(shard: fs.Reader, entry: BundleEntry, kept: range, spare: Callable[[], Array]) -> Iterator[Array]:
+    """Sums all of an entry's bytes, and gives those that are `kept`, each piece in the start of a `spare` buffer."""
     step = _LOCAL_STEP if fs.scheme_of(shard.path) == "file" else _STORE_STEP
     scratch = np.empty(min(step, entry.size - len(kept)), np.uint8)
-    position, crc, stop = 0, 0, start + len(kept)
+    position, crc = 0, 0
     while position < entry.size:
-        if start <= position < stop:
-            part = kept[position - start :][:step]
+        if is_kept := position in kept:
+            piece = spare()[: kept.stop - position]
         else:
-            part = scratch[: (start if position < start else entry.size) - position]
-        shard.read_into(entry.offset + position, part)
-        crc = checksum.extend(crc, part)
-        position += len(part)
+            piece = scratch[: (kept.start if position < kept.start else entry.size) - position]
+        for start in range(0, len(piece), step):
+            shard.read_into(entry.offset + position + start, part := piece[start : start + step])
+            crc = checksum.extend(crc, part)
+        position += len(piece)
+        if is_kept:
+            yield piece
     _check(crc, entry)
 
 

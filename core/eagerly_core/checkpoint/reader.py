@@ -4,13 +4,13 @@ import abc
 import contextlib
 import difflib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from eagerly_core import dtypes
+from eagerly_core import dtypes, tensor_codec
 from eagerly_core.checkpoint import slices
 from eagerly_core.checkpoint.slices import Box
 from eagerly_core.dtypes import Array, DType
@@ -117,25 +117,37 @@ class Reader(abc.ABC):
         """The tensor, or some of its rows, in a new array."""
         wanted, found = self._find(name, rows)
         array = np.empty(tuple(map(len, wanted)), self.tensors[name].dtype)
-        for box, fill in found:
+        for box, _, fill in found:
             common = slices.intersect(box, wanted)
             within: Any = [slice(c.start - w.start, c.stop - w.start) for c, w in zip(common, wanted, strict=True)]
             fill(array[(*within, ...)], common[0].start - box[0].start if box else 0)
         return array
 
+    def stream(self, name: str, rows: range | None, spare: Callable[[], Array]) -> Iterator[Array]:
+        """The bytes of what `read` gives for numbers, each piece in the start of a `spare` buffer.
+
+        Damage may be raised only at the end.
+        """
+        content = tensor_codec.to_bytes(self.read(name, rows))
+        while len(content):
+            piece = spare()[: len(content)]
+            piece[:], content = content[: len(piece)], content[len(piece) :]
+            yield piece
+
     def verify(self, name: str, rows: range | None = None) -> None:
         """Raises what `read` would, without keeping the data."""
-        for box, fill in self._find(name, rows)[1]:
+        for box, _, fill in self._find(name, rows)[1]:
             fill(np.empty((0, *map(len, box[1:])), self.tensors[name].dtype), 0)
 
-    def _find(self, name: str, rows: range | None) -> tuple[Box, list[tuple[Box, Fill]]]:
+    def _find(self, name: str, rows: range | None) -> tuple[Box, list[tuple[Box, Any, Fill]]]:
+        """The box that is wanted, and each stored slice that has some of it."""
         shape = self.describe(name).shape
         wanted = slices.whole(shape) if rows is None else (rows, *slices.whole(shape[1:]))
         with blaming(self._described_in, name):
             stored = self._slices(name)
             slices.check_tiling([box for box, _ in stored], shape)
             needed = [(box, place) for box, place in stored if all(slices.intersect(box, wanted))]
-            return wanted, list(zip([box for box, _ in needed], self._prepare(name, needed), strict=True))
+            return wanted, [(*each, fill) for each, fill in zip(needed, self._prepare(name, needed), strict=True)]
 
 
 def copy_rows(source: Array, target: Array, first_row: int) -> None:

@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 import threading
+import tracemalloc
 import uuid
 
 import numpy as np
@@ -64,6 +65,30 @@ def test_with_a_shared_store_the_data_bypasses_the_client(ctx, tmp_path):
     assert traffic(ctx) - before < 100_000
     restore(save(tmp_path / "m", variables, shared=False), variables, shared=False)
     assert traffic(ctx) - before > 16 << 20
+
+
+def test_large_values_stream_through_the_client_onto_other_shards(connect, tmp_path):
+    table = np.random.default_rng(0).integers(0, 1 << 30, (7001, 3001), np.int32)
+    with connect():
+        save(tmp_path / "m", {"t": eg.ShardedVariable(table.shape, [T0, T1, T2], init=table)})
+        split = eg.ShardedVariable(table.shape, [T2, T0], init=table * 0)
+        whole = eg.Variable(table * 0, device=T1)
+        tracemalloc.start()
+        try:
+            for variable in (split, whole):
+                restore(tmp_path / "m", {"t": variable}, shared=False)
+            assert tracemalloc.get_traced_memory()[1] < table.nbytes / 2
+        finally:
+            tracemalloc.stop()
+        assert np.array_equal(split.numpy(), table) and np.array_equal(whole.numpy(), table)
+
+        whole.assign(whole + 1)
+        with open(tmp_path / "m.data-00002-of-00003", "r+b") as shard:
+            shard.seek(-4, os.SEEK_END)
+            shard.write(b"oops")
+        with pytest.raises(errors.DataLossError, match="no variable was changed"):
+            restore(tmp_path / "m", {"t": whole}, shared=False)
+        assert np.array_equal(whole.numpy(), table + 1)
 
 
 def test_a_store_that_only_the_client_has_is_filled_through_it(ctx):
