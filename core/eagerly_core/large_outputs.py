@@ -23,7 +23,8 @@ def within_limit(
     op: Op, kernel: Kernel, runtime: Runtime, inputs: Sequence[Spec], outputs: Sequence[Spec], leaves: bool
 ) -> Kernel:
     """The kernel behind the memory limit. An output that `leaves` the process is born where it is cheap to send."""
-    engine, needed, perhaps = runtime.engine, total_bytes(outputs), 0
+    engine, size = runtime.engine, total_bytes(outputs)
+    needed, perhaps = size, 0
     leaves = leaves and len(outputs) == 1 and needed >= LARGE
     may_be_view = not op.fresh and "out" not in op.kernel_keywords and op.scratch is None
     if op.scratch is not None:
@@ -36,12 +37,13 @@ def within_limit(
         needed, perhaps = 0, perhaps * 3 // 2  # It is judged once it exists.
 
     def run(*values: Any) -> Any:
-        with runtime.host.claim(needed, perhaps):
+        host = runtime.host
+        with host.claim(needed, perhaps):
             if leaves and (out := engine.allocate(op, outputs[0], runtime)) is not None:
                 return kernel(*values, out=out)
             result = kernel(*values)
         if not needed:
-            runtime.host.reserve(0)
+            host.check_after(size or perhaps)
         return result
 
     return run

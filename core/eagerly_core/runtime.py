@@ -44,6 +44,10 @@ class Host:
         self.reserve(nbytes)
         return contextlib.nullcontext()
 
+    def check_after(self, nbytes: int) -> None:
+        """Raises if the process is past its limit, now that it may have taken this much unannounced."""
+        self.reserve(0)
+
 
 class Runtime:
     """One context on one task. This base has no peers and cannot be cancelled."""

@@ -49,6 +49,10 @@ class WorkerHost(Host):
     def claim(self, nbytes: int, perhaps: int = 0) -> Claim:
         return self.memory.claim(nbytes, perhaps)
 
+    def check_after(self, nbytes: int) -> None:
+        if not self.memory.is_granted(nbytes):
+            self.memory.reserve(0)
+
     def with_all_rights(self) -> "WorkerHost":
         """The same host, for a context that may load any module and use any file."""
         host = copy.copy(self)

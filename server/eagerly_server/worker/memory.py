@@ -60,7 +60,7 @@ class Memory:
 
     def claim(self, nbytes: int, perhaps: int = 0) -> Claim:
         claim = Claim(self._claims, nbytes)
-        if self._is_granted(nbytes + perhaps):
+        if self.is_granted(nbytes + perhaps):
             self._claims.add(claim)
         else:
             self._take_turn(claim, perhaps)
@@ -77,7 +77,7 @@ class Memory:
 
         After that, the frame is turned away with ConnectionAbortedError, and its sender sends it again.
         """
-        if self._is_granted(nbytes):
+        if self.is_granted(nbytes):
             return
         earlier = self._helping
         if earlier is None or earlier.done() or wait([earlier], _READER_SECONDS).done:
@@ -91,13 +91,14 @@ class Memory:
 
     def can_spare(self, nbytes: int) -> bool:
         """Whether there is room without spilling."""
-        if not self._is_granted(nbytes):
+        if not self.is_granted(nbytes):
             with self._lock:
                 self._give_back()
                 return self._used() + nbytes <= self.limit
         return True
 
-    def _is_granted(self, nbytes: int) -> bool:
+    def is_granted(self, nbytes: int) -> bool:
+        """True if there is plainly room. Far from the limit, it seldom measures."""
         self._credit -= nbytes
         return self._credit > 0 or self._has_room(nbytes)
 

@@ -173,7 +173,8 @@ class PeerRuntime(Runtime):
         nbytes = math.prod(shape) * dtype.itemsize
         if nbytes < LARGE:
             return np.empty(shape, dtype)
-        self.host.reserve(nbytes)
+        if not self.host.memory.is_granted(nbytes):
+            self.host.reserve(nbytes)
         lanes = (link.lane for link in (self._client, *self._outbound.values()))
         if not dtype.hasobject and any(lane is not None and lane.shares_memory for lane in lanes):
             return self.pool.allocate(shape, dtype, to_send)
