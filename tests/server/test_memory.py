@@ -42,7 +42,7 @@ def limited(workers, folder):
     for status in statuses:
         status.with_name("clear_refs").write_text("5")
     yield workers
-    assert all(int(each.read_text().partition("VmHWM:")[2].split()[0]) << 10 < 1.1 * LIMIT for each in statuses)
+    assert max(int(each.read_text().partition("VmHWM:")[2].split()[0]) << 10 for each in statuses) < 1.1 * LIMIT
     eventually(lambda: not files(folder))
 
 
@@ -245,7 +245,7 @@ def test_a_full_disk_loses_nothing(tmp_path):
         worker, held = psutil.Process(cluster.pids[TASKS[0]]), parts()
         before, room = (spilled(context), sorted(files(tmp_path))), worker.rlimit(resource.RLIMIT_FSIZE)
         worker.rlimit(resource.RLIMIT_FSIZE, (MIB, room[1]))
-        for needs_room in (lambda: eg.ones(3 * ELEMENTS, device=T0).numpy(), lambda: [x.numpy() for x in held]):
+        for needs_room in (lambda: eg.ones(5 * ELEMENTS, device=T0).numpy(), lambda: [x.numpy() for x in held]):
             with pytest.raises(errors.ResourceExhaustedError, match="cannot spill"):
                 needs_room()
         assert set(files(tmp_path)) <= set(before[1]) and spilled(context) <= before[0]

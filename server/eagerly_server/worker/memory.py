@@ -16,6 +16,7 @@ from eagerly_server.worker.capacity import resident_bytes, resident_shared_bytes
 from eagerly_server.worker.spill_folder import SpillFolder
 
 _MARGIN = 64 << 20  # What the small ops of one frame can allocate.
+_HEADROOM = 32 << 20
 _MOST_UNMEASURED = 256 << 20
 _TURN_SECONDS = 30.0  # How long an op waits for sends and other contexts' ops to end and leave it room.
 _READER_SECONDS = 1.0
@@ -109,7 +110,11 @@ class Memory:
             return True
         left = self.limit - resident_bytes() - shared_memory.IN_USE.nbytes - self._claimed() - nbytes
         self._credit = min((left - _MARGIN) / 2, _MOST_UNMEASURED)
-        return left >= 0
+        return left >= self._headroom(nbytes)
+
+    def _headroom(self, nbytes: int) -> int:
+        """Spilling starts this far below the limit, because gRPC buffers what arrives while the disk is written."""
+        return min(_HEADROOM, self.limit // 8) if nbytes else 0
 
     def _used(self) -> int:
         """Shared arrays count in full, since their pages become resident as soon as a kernel reads them."""
@@ -132,7 +137,7 @@ class Memory:
         while True:
             with self._lock:
                 passing = self._passing()
-                refusal = self._make_room(claim.nbytes, perhaps)
+                refusal = self._make_room(claim.nbytes, perhaps + self._headroom(claim.nbytes))
                 if refusal is None:
                     self._claims.add(claim)
                     return
