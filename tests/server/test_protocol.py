@@ -207,8 +207,8 @@ def test_a_lane_needs_an_unused_ticket(plain):
 
 
 def test_the_number_of_contexts_is_limited():
-    with serving("worker") as worker, plain_client(worker.address, "") as client:
+    with serving("worker") as worker, plain_client(worker.address, "") as client, contextlib.ExitStack() as connected:
         for _ in range(256):
-            client.open_link()
+            connected.enter_context(client.stream())
         with pytest.raises(eg.errors.ResourceExhaustedError, match="256"), eg.connect({"worker": [worker.address]}):
             eg.ones(1, device=T0).numpy()
