@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -79,6 +79,9 @@ class Runtime:
     def receive(self, task: str, key: str, timeout: float | None = None) -> Any:
         """Waits for what `task` sends under `key`. Raises its error if that part fails or its task dies."""
         raise FailedPreconditionError(f"{task} takes no part in this op")
+
+    def expect(self, task: str, key: str, places: Sequence[Array | None]) -> None:
+        """Offers memory for each of the next values from `task`. `receive` may then return a value that lies there."""
 
     def post(self, address: str, key: str, value: Any) -> None:
         """Pushes a value, or an EagerlyError, to the common mailbox of the worker at `address`, without waiting."""

@@ -117,6 +117,9 @@ class _Wire:
         member = self._members[source]
         return self._meeting.collect(member.ticket, member.task, self._timeout)
 
+    def expect(self, source: int, target: int, places: Sequence[Array | None]) -> None:
+        """The common mailbox takes no places, so these values are copied."""
+
 
 def _take_turn(runtime: Runtime, attrs: Mapping[str, Any], content: Any, inputs: Sequence[Any]) -> Callable[[], Any]:
     """Joins the key's queue now, and returns the rest of the call, which waits."""

@@ -66,6 +66,10 @@ class _Wire:
             return self._held[source, target].popleft()
         return self._runtime.receive(self._tasks[source], f"{source}>{target}")
 
+    def expect(self, source: int, target: int, places: Sequence[Array | None]) -> None:
+        if self._tasks[source] != self._here:
+            self._runtime.expect(self._tasks[source], f"{source}>{target}", places)
+
 
 def _peers(request: Request, tasks: Sequence[str], ranks: Sequence[int]) -> tuple[str, ...]:
     others = set(tasks)

@@ -1,5 +1,6 @@
 """Running the schedules of the members that one task holds, on their tensors."""
 
+import collections
 import functools
 import math
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,7 @@ from eagerly_core.collectives.schedules import Step
 from eagerly_core.collectives.views import REDUCTIONS, Request, View, output_shapes, row_blocks
 from eagerly_core.dtypes import Array, DType
 from eagerly_core.runtime import Runtime
+from eagerly_core.specs import LARGE
 
 # Tensors of one dtype are copied into shared messages up to this size. A larger one travels in place.
 FUSED_BYTES = 4 << 20
@@ -23,6 +25,9 @@ class Wire(Protocol):
     def send(self, source: int, target: int, value: Array) -> None: ...
 
     def receive(self, source: int, target: int) -> Array: ...
+
+    def expect(self, source: int, target: int, places: Sequence[Array | None]) -> None:
+        """Offers the memory where each of the next values will end up, which may spare a copy."""
 
 
 class _Layout(NamedTuple):
@@ -105,6 +110,8 @@ class Program:
                 alone = len(positions) == 1
                 sources[rank] = inputs[positions[0]].ravel() if alone else given.fuse([inputs[i] for i in positions])
                 outputs[rank] = runtime.allocate((length,), dtype, True)
+            if length * dtype.itemsize >= LARGE and not dtype.hasobject:
+                _offer_outputs(steps, outputs, wire)
             self._follow(steps, sources, outputs, wire, runtime)
             for rank, positions, _, taken, _ in members:
                 flats = [outputs[rank]] if len(positions) == 1 else taken.unfuse(outputs[rank])
@@ -142,6 +149,16 @@ class Program:
             for target in send:
                 wire.send(rank, target, value)
             carried[rank] = value
+
+
+def _offer_outputs(steps: Sequence[tuple[int, Step]], outputs: dict[int, Array], wire: Wire) -> None:
+    """Each range of an output is written by one step only, so its value may arrive there at any time."""
+    places = collections.defaultdict(list)
+    for rank, step in steps:
+        if step.receive is not None:
+            places[step.receive, rank].append(None if step.put is None else outputs[rank][step.put])
+    for (source, rank), ordered in places.items():
+        wire.expect(source, rank, ordered)
 
 
 @functools.lru_cache(maxsize=128)

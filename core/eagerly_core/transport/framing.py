@@ -29,19 +29,24 @@ def parse_frame(data: bytes) -> Frame:
 
 
 class FrameReader:
-    """Calls `deliver(frame, attachments)` for each whole frame. Malformed input raises an EagerlyError."""
+    """Calls `deliver(frame, attachments)` for each whole frame. Malformed input raises an EagerlyError.
+
+    `place(frame)` may give the memory for the frame's attachment, if it has only one.
+    """
 
     def __init__(
         self,
         deliver: Callable[[Frame, list[Attached]], None],
         reserve: Callable[[int], None],
         borrower: Borrower | None = None,
+        place: Callable[[Frame], Array | None] = lambda frame: None,
     ) -> None:
         self.fds: deque[int] = deque()  # Received, and not yet claimed by a frame.
         self.in_attachment = False
         self._deliver = deliver
         self._reserve = reserve
         self._borrower = borrower
+        self._place = place
         self._partial = bytearray()
         self._waiting: tuple[Frame, list[Attached]] | None = None
         # What is still to be filled. A number stands for that many bytes to be thrown away.
@@ -70,7 +75,13 @@ class FrameReader:
         """Takes a parsed frame, whose attached bytes are to follow."""
         attached: list[Attached] = []
         for each in frame.attachments:
-            attached.append(self._borrow(each.loan, each.offset, each.size) if each.loan else self._allocate(each.size))
+            if each.loan:
+                attached.append(self._borrow(each.loan, each.offset, each.size))
+            elif (place := self._place(frame)) is not None and 0 < place.size == each.size:
+                self._gaps.append(place.data)
+                attached.append(place)
+            else:
+                attached.append(self._allocate(each.size))
         if self._gaps:
             self._waiting, self.in_attachment = (frame, attached), True
         else:

@@ -84,6 +84,10 @@ class Link:
     def reserve(self, nbytes: int) -> None:
         """May refuse an attachment with ResourceExhaustedError."""
 
+    def place(self, frame: Frame) -> Array | None:
+        """The bytes where the frame's one attachment belongs, if that is known already."""
+        return None
+
     def wake(self) -> None:
         if self.error is not FORKED:
             pump.wake(self)
@@ -257,7 +261,7 @@ class Link:
         if (old := self.lane) is not None:
             self.cut(old)
         borrower = Borrower(self.outbox.returned, self.receives_for_users) if lane.shares_memory else None
-        lane.reader = FrameReader(self._accept, self.reserve, borrower)
+        lane.reader = FrameReader(self._accept, self.reserve, borrower, self.place)
         with self.reading.lock:
             if self.ledger.acknowledged(ack):
                 self.on_ack()

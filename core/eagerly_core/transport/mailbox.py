@@ -5,9 +5,10 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from eagerly_core.dtypes import Array
 from eagerly_core.errors import DeadlineExceededError, from_status
 from eagerly_core.transport.link import Link
 from eagerly_core.transport.protocol import ABORT_KEY
@@ -23,6 +24,8 @@ class Mailbox:
         self._wanted = wanted
         self._boxes: dict[Hashable, dict[tuple[str, str], deque[Any]]] = {}
         self._aborted: dict[Hashable, Status] = {}
+        # For the values that are yet to arrive, in order, the memory that each should be received into.
+        self._places: dict[Hashable, dict[tuple[str, str], deque[Array | None]]] = {}
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
         self._sleepers = 0
@@ -34,8 +37,21 @@ class Mailbox:
                     self._aborted.setdefault(op_id, value)
                 else:
                     self._boxes.setdefault(op_id, {}).setdefault((source, key), deque()).append(value)
+                    if self._places and (places := self._places.get(op_id, {}).get((source, key))):
+                        places.popleft()
                 if self._sleepers:
                     self._changed.notify_all()
+
+    def expect(self, op_id: Hashable, source: str, key: str, places: Sequence[Array | None]) -> None:
+        """Takes a place for each of the next values that will be taken, some of which may be here already."""
+        with self._lock:
+            if self._wanted(op_id):
+                arrived = len(self._boxes.get(op_id, {}).get((source, key), ()))
+                self._places.setdefault(op_id, {})[source, key] = deque(places[arrived:])
+
+    def next_place(self, op_id: Hashable, source: str, key: str) -> Array | None:
+        with self._lock:
+            return next(iter(self._places.get(op_id, {}).get((source, key), ())), None)
 
     def holds(self, op_id: Hashable) -> bool:
         return op_id in self._boxes
@@ -65,11 +81,13 @@ class Mailbox:
         with self._lock:
             self._boxes.pop(op_id, None)
             self._aborted.pop(op_id, None)
+            self._places.pop(op_id, None)
 
     def clear(self) -> None:
         with self._lock:
             self._boxes.clear()
             self._aborted.clear()
+            self._places.clear()
 
     def take(
         self,

@@ -57,10 +57,14 @@ class WorkerContext(AcceptedLink):
         return self.error is not None or (done and self.runtime.confirm_deliveries())
 
     def link_from(self, source_task: str) -> InboundLink:
-        def deliver(op_id: int, key: str, tensor: Any) -> None:
-            self.runtime.mailbox.put(op_id, source_task, key, tensor)
-
-        link = InboundLink(self.pool, 0, self.runtime.host.memory.reserve_to_receive, deliver)
+        mailbox = self.runtime.mailbox
+        link = InboundLink(
+            self.pool,
+            0,
+            self.runtime.host.memory.reserve_to_receive,
+            lambda op_id, key, tensor: mailbox.put(op_id, source_task, key, tensor),
+            lambda op_id, key: mailbox.next_place(op_id, source_task, key),
+        )
         self.runtime.inbound[source_task] = link
         return link
 

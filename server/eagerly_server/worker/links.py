@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from eagerly_core.dtypes import Array
 from eagerly_core.errors import AbortedError, ResourceExhaustedError, from_status, to_status
 from eagerly_core.specs import LARGE
 from eagerly_core.transport.dialed_link import DialedLink
@@ -90,10 +91,21 @@ class InboundLink(AcceptedLink):
     """From another worker, which pings only while it has deliveries outstanding."""
 
     def __init__(
-        self, pool: Pool, patience: float, reserve: Callable[[int], None], deliver: Callable[[int, str, Any], None]
+        self,
+        pool: Pool,
+        patience: float,
+        reserve: Callable[[int], None],
+        deliver: Callable[[int, str, Any], None],
+        next_place: Callable[[int, str], Array | None] = lambda op_id, key: None,
     ) -> None:
         super().__init__(pool, patience, reserve)
-        self._deliver = deliver
+        self._deliver, self._next_place = deliver, next_place
+
+    def place(self, frame: Frame) -> Array | None:
+        # A repeated frame holds a value that has had its place.
+        if frame.seq != self.ledger.received + 1 or not len(frame.values) == len(frame.attachments) == 1:
+            return None
+        return self._next_place(frame.values[0].id, frame.values[0].key)
 
     @property
     def excused(self) -> bool:

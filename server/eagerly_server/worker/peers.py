@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -175,8 +175,8 @@ class PeerRuntime(Runtime):
             return np.empty(shape, dtype)
         if not self.host.memory.is_granted(nbytes):
             self.host.reserve(nbytes)
-        lanes = (link.lane for link in (self._client, *self._outbound.values()))
-        if not dtype.hasobject and any(lane is not None and lane.shares_memory for lane in lanes):
+        # What is made to be sent tends to be made again at each step, and reused pages need no clearing.
+        if not dtype.hasobject and (to_send or any(lane is not None and lane.shares_memory for lane in self.lanes())):
             return self.pool.allocate(shape, dtype, to_send)
         return np.empty(shape, dtype)
 
@@ -203,6 +203,9 @@ class PeerRuntime(Runtime):
 
         value = self.mailbox.take(self._op_id, task, key, timeout, check, self.inbound.get(task))
         return value.load() if type(value) is Spilled else value
+
+    def expect(self, task: str, key: str, places: Sequence[Array | None]) -> None:
+        self.mailbox.expect(self._op_id, task, key, [each if each is None else each.view(np.uint8) for each in places])
 
     def post(self, address: str, key: str, value: Any) -> None:
         if isinstance(value, EagerlyError):
