@@ -1,7 +1,8 @@
-"""What the system says about memory: how much this process uses, and how much it may."""
+"""What the system says about memory and cores: how much this process uses, and how much it may."""
 
 import contextlib
 import functools
+import math
 import mmap
 import os
 import resource
@@ -44,18 +45,35 @@ def cgroup_name() -> str:
     return f"{min(_cgroup_limits(), default=(0, 0))[1]:x}_"
 
 
+def usable_cores() -> int:
+    """Those that this process may run on, or fewer under a quota of processor time."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    for group, old in _cgroups("cpu"):
+        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if old else ("cpu.max",)
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = (int(word) for name in names for word in (group / name).read_text().split())
+            if quota > 0:
+                cores = min(cores, math.ceil(quota / period))
+    return cores
+
+
 def _cgroup_limits() -> Iterator[tuple[int, int]]:
-    """The limit and the inode of each cgroup around this process, in either version of cgroups."""
+    """The memory limit and the inode of each cgroup that has one."""
+    for group, old in _cgroups("memory"):
+        for name in ("memory.limit_in_bytes",) if old else ("memory.max", "memory.high"):
+            with contextlib.suppress(OSError, ValueError):
+                yield int((group / name).read_text()), group.stat().st_ino
+
+
+def _cgroups(controller: str) -> Iterator[tuple[Path, bool]]:
+    """The folder of each cgroup around this process, and whether it is of the first version of cgroups."""
     try:
         lines = Path("/proc/self/cgroup").read_text().splitlines()
     except OSError:
         return
     for _, controllers, path in (line.split(":", 2) for line in lines):
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        own = Path(path.lstrip("/"))
-        # A container sees its own cgroup as the root, whatever the path says.
-        for group in (Path("/sys/fs/cgroup", controllers, each) for each in (own, *own.parents)):
-            for name in ("memory.limit_in_bytes",) if controllers else ("memory.max", "memory.high"):
-                with contextlib.suppress(OSError, ValueError):
-                    yield int((group / name).read_text()), group.stat().st_ino
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            # A container sees its own cgroup as the root, whatever the path says.
+            for each in (own, *own.parents):
+                yield Path("/sys/fs/cgroup", controllers, each), bool(controllers)

@@ -20,6 +20,7 @@ from eagerly_protos.v1.worker_pb2 import ContextOptions, Endpoint, Frame, Status
 from eagerly_server.worker.executor import Batch, Executor
 from eagerly_server.worker.host import WorkerHost
 from eagerly_server.worker.links import AcceptedLink, InboundLink
+from eagerly_server.worker.memory import trim_heap
 from eagerly_server.worker.peers import PeerRuntime
 
 MOST_QUEUED_WORDS = 1 << 24  # Far past the window, since releases do not wait for room in it.
@@ -112,6 +113,7 @@ class WorkerContext(AcceptedLink):
             self.executor.settle_all()
             self.executor.clear()
             self.runtime.close(self._gone())
+            trim_heap()
 
     def _finish(self, batch: Batch | None) -> None:
         if batch is None:

@@ -1,19 +1,16 @@
 """What a worker's contexts share: its memory, its cores, and its totals."""
 
-import contextlib
 import copy
-import math
 import os
 import sys
 import threading
 from collections import Counter
-from pathlib import Path
 
 import threadpoolctl
 
 from eagerly_core.runtime import Host
 from eagerly_server.monitoring.failures import RecentErrors
-from eagerly_server.worker.capacity import cgroup_name, share_of_memory
+from eagerly_server.worker.capacity import cgroup_name, share_of_memory, usable_cores
 from eagerly_server.worker.common_mailbox import CommonMailbox
 from eagerly_server.worker.listener import workers_on_this_host
 from eagerly_server.worker.memory import Claim, Memory, keep_one_heap
@@ -71,18 +68,11 @@ class WorkerHost(Host):
         """
         if self._fixed_threads is None and any(name in os.environ for name in _THREAD_VARIABLES):
             return
-        threads = self._fixed_threads or max(1, _usable_cores() // workers_on_this_host())
+        cores = usable_cores()
+        threads = min(self._fixed_threads or max(1, cores // workers_on_this_host()), cores)
         # From threadpoolctl 3.8 on, only one live thread may set OpenBLAS's limit, and others are ignored.
         release = getattr(threadpoolctl.OpenBLASController, "clear_controlling_thread", lambda force: None)
         with _limiting:
             release(force=True)
             threadpoolctl.threadpool_limits(threads)
             release(force=True)
-
-
-def _usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        return min(cores, math.ceil(quota / period))
-    return cores

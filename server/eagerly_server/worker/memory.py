@@ -181,12 +181,17 @@ class Memory:
         shared = list(self._host.state(VariableTable).initialized)
         held = spilling.buffers(list(self.contexts), shared, self._host)
         shared_memory.give_back(buffer.owner for buffer in held)
-        with contextlib.suppress(AttributeError):
-            _libc.malloc_trim(0)
+        trim_heap()
         return held
 
 
 _libc = ctypes.CDLL(None)
+
+
+def trim_heap() -> None:
+    """Returns to the system the freed pages that glibc keeps for later."""
+    with contextlib.suppress(AttributeError):
+        _libc.malloc_trim(0)
 
 
 def keep_one_heap() -> None:
