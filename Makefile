@@ -34,10 +34,10 @@ format: $(VENV)/has-dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-bench: $(VENV)/has-examples
+bench: $(VENV)/has-dev
 	$(BIN)/python benchmarks/quick.py
 
-bench-peers: $(VENV)/has-examples .venv-peers/ready
+bench-peers: $(VENV)/has-dev .venv-peers/ready
 	$(BIN)/python benchmarks/compare.py --peers-python .venv-peers/bin/python --plot docs/peers.png
 
 .venv-peers/ready:

@@ -10,9 +10,9 @@ from pathlib import Path
 from harness import WORKLOADS, print_table
 
 HERE = Path(__file__).resolve().parent
-OURS = {"eagerly": "auto", "eagerly, gRPC only": "grpc"}
+OURS = {"eagerly": "auto", "eagerly, TLS": "tls", "eagerly, gRPC only": "grpc"}
 PEERS = {"TensorFlow": "tensorflow_servers.py", "torch RPC": "torch_rpc.py", "Ray": "ray_actors.py"}
-COLOURS = ["#0b5cad", "#7fb2e5", "#e08a1e", "#b5443c", "#5a9367"]
+COLOURS = ["#0b5cad", "#6a4fb3", "#7fb2e5", "#e08a1e", "#b5443c", "#5a9367"]
 ENVIRONMENT = {"PYTHONPATH": str(HERE), "GLOO_SOCKET_IFNAME": "lo", "TP_SOCKET_IFNAME": "lo"}
 
 
@@ -39,14 +39,14 @@ def plot(best, leads, path):
             for row, (name, peak) in enumerate(leads.items())
             if name in figures
         ]
-        axes.scatter(*zip(*points, strict=True), label=system, color=COLOURS[place], marker="os^vD"[place], zorder=2)
+        axes.scatter(*zip(*points, strict=True), label=system, color=COLOURS[place], marker="oPs^vD"[place], zorder=2)
     axes.axvline(1, color="grey", linewidth=1, zorder=1)
     axes.set(xscale="log", xlabel="speed relative to the best peer (right is faster)")
     axes.set_yticks(range(len(leads)), [WORKLOADS[name].meaning for name in leads])
     axes.xaxis.set_major_formatter("{x:g}\N{MULTIPLICATION SIGN}")
     axes.invert_yaxis()
     axes.grid(alpha=0.25)
-    figure.legend(loc="outside upper center", ncols=len(best), frameon=False)
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
     figure.savefig(path, dpi=100)
 
 
@@ -72,11 +72,11 @@ def main():
             name,
             WORKLOADS[name].unit,
             *(best[system].get(name, "") for system in best),
-            speed(name, best["eagerly"][name]) / peak,
+            *(speed(name, best[ours][name]) / peak for ours in ("eagerly", "eagerly, TLS")),
         ]
         for name, peak in peaks.items()
     ]
-    print_table(["workload", "unit", *best, "eagerly / best peer"], rows)
+    print_table(["workload", "unit", *best, "eagerly / best peer", "TLS / best peer"], rows)
     if args.plot:
         plot(best, peaks, args.plot)
 

@@ -1,10 +1,19 @@
 """Times the standard workloads on two local workers, over each transport. It takes under a minute."""
 
 import argparse
+import contextlib
 import json
+import sys
+import tempfile
+from pathlib import Path
 
 import eagerly as eg
 from harness import CHAIN, ELEMENTS, LEARNING_RATE, WORKLOADS, Trial, classifier, figure, host_ones, print_table
+
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+from certificates import secured_cluster
+
+TRANSPORTS = ["auto", "tcp", "tls", "grpc"]
 
 
 class Eagerly:
@@ -73,17 +82,31 @@ class Eagerly:
         return self.step_eager(eg.function)
 
 
+@contextlib.contextmanager
+def connected(transport):
+    """`tls` is what workers on several machines get: TCP, encrypted."""
+    if transport != "tls":
+        with eg.LocalCluster(2) as cluster, eg.connect(cluster, transport=transport) as context:
+            yield context
+        return
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        secured_cluster(Path(folder), 2) as cluster,
+        eg.connect(cluster.server_def, token=cluster.token, transport="tcp") as context,
+    ):
+        yield context
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=f"any of {', '.join(WORKLOADS)}")
-    parser.add_argument("--transport", action="append", choices=["auto", "tcp", "grpc"], help="default: each in turn")
+    parser.add_argument("--transport", action="append", choices=TRANSPORTS, help="default: each in turn")
     parser.add_argument("--json", action="store_true", help="print one line of JSON for each transport")
     args = parser.parse_args()
     columns = {}
-    with eg.LocalCluster(2) as cluster:
-        for transport in args.transport or ["auto", "tcp", "grpc"]:
-            with eg.connect(cluster, transport=transport) as context:
-                columns[transport] = {name: figure(Eagerly(context), name) for name in args.workloads}
+    for transport in args.transport or TRANSPORTS:
+        with connected(transport) as context:
+            columns[transport] = {name: figure(Eagerly(context), name) for name in args.workloads}
     if args.json:
         return print(*map(json.dumps, columns.values()), sep="\n")
     rows = [[name, WORKLOADS[name].unit, *(column[name] for column in columns.values())] for name in args.workloads]

@@ -1,11 +1,15 @@
 """Certificates for the tests of TLS."""
 
+import contextlib
 import datetime
 import ipaddress
 
+import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+
+from eagerly_server.launch import LocalProcess, ManagedCluster
 
 
 def issue(folder, name, signer=None):
@@ -25,3 +29,15 @@ def issue(folder, name, signer=None):
     private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
     (folder / f"{name}.key").write_bytes(private)
     return subject, key
+
+
+@contextlib.contextmanager
+def secured_cluster(folder, workers, *flags):
+    """Local workers with TLS. Inside the block, this process and its children trust them."""
+    issue(folder, "member", issue(folder, "ca"))
+    tls = [f"--tls-ca={folder / 'ca.pem'}", f"--tls-cert={folder / 'member.pem'}", f"--tls-key={folder / 'member.key'}"]
+    arguments = ["--allow-code", *tls, *flags]
+    with pytest.MonkeyPatch.context() as patch, ManagedCluster(LocalProcess, workers, "127.0.0.1:0", arguments) as made:
+        patch.setenv("EAGERLY_TLS_CA", str(folder / "ca.pem"))
+        made.tls_flags = tls
+        yield made

@@ -8,10 +8,11 @@ import sys
 import time
 from pathlib import Path
 
-import grpc
-
 import eagerly as eg
-from eagerly_protos.v1.worker_pb2 import WorkerStatus
+from eagerly_core.transport.protocol import WORKER_SERVICE
+from eagerly_core.transport.rpc import Stub
+from eagerly_core.transport.security import Security
+from eagerly_protos.v1.worker_pb2 import GetStatusRequest
 
 LOCAL = "/job:localhost/replica:0/task:0/device:CPU:0"
 TASKS = [f"/job:worker/replica:0/task:{index}" for index in range(4)]
@@ -62,6 +63,5 @@ def failing(device):
 
 def worker_counters(cluster, task):
     """The totals of one worker of a LocalCluster, as another client would ask for them."""
-    with grpc.insecure_channel(cluster.server_def.tasks[task], [("grpc.enable_http_proxy", 0)]) as channel:
-        call = channel.unary_unary("/eagerly.v1.Worker/GetStatus", None, WorkerStatus.FromString)
-        return dict(call(b"", 10, [("authorization", f"Bearer {cluster.token}")]).counters)
+    with Stub(WORKER_SERVICE, cluster.server_def.tasks[task], Security.from_environment(cluster.token)) as stub:
+        return dict(stub.call("GetStatus", GetStatusRequest(), timeout=10).counters)
