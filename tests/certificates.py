@@ -39,5 +39,5 @@ def secured_cluster(folder, workers, *flags):
     arguments = ["--allow-code", *tls, *flags]
     with pytest.MonkeyPatch.context() as patch, ManagedCluster(LocalProcess, workers, "127.0.0.1:0", arguments) as made:
         patch.setenv("EAGERLY_TLS_CA", str(folder / "ca.pem"))
-        made.tls_flags = tls
+        made.folder, made.tls_flags = folder, tls
         yield made

@@ -212,3 +212,5 @@ def test_workers_on_one_host_share_its_cores_unless_told_how_many_to_use(ctx):
     assert max(threads(ctx)) <= max(1, len(os.sched_getaffinity(0)) // 3)
     with eg.LocalCluster(1, threads=2) as cluster, eg.connect(cluster) as context:
         assert threads(context) == [2]
+    with eg.LocalCluster(1, threads=os.cpu_count() + 1) as cluster, eg.connect(cluster) as context:
+        assert threads(context)[0] <= len(os.sched_getaffinity(0))
