@@ -1,4 +1,4 @@
-"""Faults over TLS and near the memory limit: each alone, and then two at a time while a client's work must stay exact."""
+"""Faults over TLS and near the memory limit: each alone, and then two at a time."""
 
 import contextlib
 import itertools

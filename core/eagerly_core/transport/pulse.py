@@ -20,7 +20,9 @@ def process_runs(address: str, security: Security, timeout: float) -> bool:
 
 
 def _tls_hello() -> bytes:
-    outgoing = ssl.MemoryBIO()
+    """It names no server, since gRPC logs an error for a name that is not its own. The answer is never read."""
+    outgoing, context = ssl.MemoryBIO(), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False
     with contextlib.suppress(ssl.SSLWantReadError):
-        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).wrap_bio(ssl.MemoryBIO(), outgoing, server_hostname="x").do_handshake()
+        context.wrap_bio(ssl.MemoryBIO(), outgoing).do_handshake()
     return outgoing.read()
