@@ -171,10 +171,11 @@ class Memory:
             self._give_back()
             if (fixed := self._used()) + nbytes <= limit:
                 return None
-        return (
-            f"{nbytes:,} bytes are needed beside the {fixed:,} that must stay in memory, which would pass the "
-            f"worker's --memory-limit of {limit:,}; {trouble}"
-        )
+        if nbytes:
+            problem = f"{nbytes:,} bytes are needed beside the {fixed:,} that must stay in memory, which would pass"
+        else:
+            problem = f"with this op's inputs and results, {fixed:,} bytes must stay in memory, which passes"
+        return f"{problem} the worker's --memory-limit of {limit:,}; {trouble}"
 
     def _give_back(self) -> list[spilling.Buffer]:
         """Returns unused memory to the system, and lists the buffers that are held."""
