@@ -18,11 +18,11 @@ import eagerly as eg
 from eagerly import errors
 from eagerly_core.tensor_codec import tensor_from_proto
 from eagerly_core.transport.addresses import split_address
-from eagerly_core.transport.rpc import MOST_CALLS, open_channel
+from eagerly_core.transport.rpc import open_channel
 from eagerly_core.transport.security import Security
 from eagerly_protos.tensorflow import eager_pb2 as pb
 from eagerly_protos.tensorflow import worker_pb2
-from eagerly_tensorflow.serving.calls import MOST_CONNECTIONS
+from eagerly_tensorflow.serving.calls import MOST_CALLS, MOST_CONNECTIONS
 from faults import frozen
 from raw_client import ONE, TOKEN, Client, counters, function, node, operation
 from support import EAGERLY, PLUGINS, T0, T1, eventually, serving
@@ -309,6 +309,7 @@ def test_finished_calls_and_connections_leave_no_threads_or_descriptors():
             assert result(calls[0].result()) == 1
             calls[1].cancel()
         assert is_healthy(worker.address)
+        eventually(lambda: not counters(worker.address)["tensorflow_calls"])
 
     with start() as worker, Client([worker.address]) as client:
         process = psutil.Process(worker.pid)

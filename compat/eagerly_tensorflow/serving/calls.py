@@ -20,6 +20,8 @@ from eagerly_server.worker.host import WorkerHost
 from eagerly_tensorflow.protocol import LARGEST_MESSAGE
 
 MOST_CONNECTIONS = 4096
+# Each call holds a thread, and with several thousand that end at once, the fight for the GIL stalls the worker.
+MOST_CALLS = 1024
 _SHARE = 8  # grpcio and protobuf copy a message several times, so it may hold only this part of a memory limit.
 _LARGE = 1 << 20
 _WATCH_SECONDS = 0.02
@@ -51,11 +53,11 @@ def server_options(memory_limit: int | None) -> dict[str, int]:
 class Calls:
     def __init__(self, host: WorkerHost) -> None:
         # No function is called inside a `+=` of these, so a switch of threads cannot lose an update.
-        self.bytes_sent = self.bytes_received = self._replies = 0
+        self.bytes_sent = self.bytes_received = self.running = self._replies = 0
         self._host = host
         self._open: set[Call] = set()
-        self._places = threading.Semaphore(rpc.MOST_CALLS)
-        self._readers = ThreadPoolExecutor(rpc.MOST_CALLS, "eagerly-tensorflow")
+        self._places = threading.Semaphore(MOST_CALLS)
+        self._readers = ThreadPoolExecutor(MOST_CALLS, "eagerly-tensorflow")
         self._stopped = False
 
     def handler(self, method: MethodDescriptor, handle: Handler) -> "grpc.RpcMethodHandler[bytes, bytes]":
@@ -96,11 +98,12 @@ class Calls:
     def _serving(self, context: grpc.ServicerContext, busy: bool) -> Iterator[Call]:
         """Counts the call against the limit, and ends it with the status of any error."""
         if not self._places.acquire(blocking=False):
-            rpc.abort(context, ResourceExhaustedError(f"a worker takes {rpc.MOST_CALLS} of TensorFlow's calls at once"))
+            rpc.abort(context, ResourceExhaustedError(f"a worker takes {MOST_CALLS} of TensorFlow's calls at once"))
         call = Call(context, busy)
         self._open.add(call)
         if not context.add_callback(lambda: self._open.discard(call)):
             self._open.discard(call)
+        self.running += 1
         try:
             yield call
         except Exception as exception:
@@ -109,6 +112,7 @@ class Calls:
             exception.__traceback__ = exception.__context__ = exception.__cause__ = None
             rpc.abort(context, error)
         finally:
+            self.running -= 1
             self._places.release()
 
     def _read(self, kind: Any, messages: Iterator[bytes], required: bool) -> Any:

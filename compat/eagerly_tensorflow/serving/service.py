@@ -20,14 +20,14 @@ from eagerly_core.errors import (
 )
 from eagerly_core.names import task_name
 from eagerly_core.transport.addresses import is_loopback, split_address
-from eagerly_core.transport.rpc import MOST_CALLS, Server
+from eagerly_core.transport.rpc import Server
 from eagerly_core.transport.security import Security
 from eagerly_protos.tensorflow import eager_pb2 as pb
 from eagerly_protos.tensorflow import worker_pb2
 from eagerly_server.worker.host import WorkerHost
 from eagerly_tensorflow.protocol import EAGER_SERVICE, WORKER_SERVICE
 from eagerly_tensorflow.serving.all_reduce import Collectives
-from eagerly_tensorflow.serving.calls import Call, Calls, server_options
+from eagerly_tensorflow.serving.calls import MOST_CALLS, Call, Calls, server_options
 from eagerly_tensorflow.serving.context import StockContext
 from eagerly_tensorflow.serving.runtime import StockHost, StockRuntime, device_attributes
 from eagerly_tensorflow.serving.transfers import Rendezvous
@@ -106,6 +106,7 @@ class TensorFlowService:
             "ops": self._ops,
             "bytes_sent": self._calls.bytes_sent,
             "bytes_received": self._calls.bytes_received,
+            "tensorflow_calls": self._calls.running,
             "tensorflow_contexts": len(contexts),
             "tensorflow_tensors": sum(len(each.tensors) for each in contexts),
         }

@@ -15,6 +15,7 @@ from eagerly_core.transport.protocol import ABORT_KEY
 from eagerly_protos.v1.worker_pb2 import Status
 
 _CHECK_SECONDS = 0.25  # In case the cause of a failure rings no bell.
+_MOST_PROMPT = 256  # More waiters than this check less often, or their checks would leave no time for work.
 
 
 class Mailbox:
@@ -28,7 +29,7 @@ class Mailbox:
         self._places: dict[Hashable, dict[tuple[str, str], deque[Array | None]]] = {}
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
-        self._sleepers = 0
+        self._sleepers = self._to_wake = 0
 
     def put(self, op_id: Hashable, source: str, key: str, value: Any) -> None:
         with self._lock:
@@ -40,7 +41,12 @@ class Mailbox:
                     if self._places and (places := self._places.get(op_id, {}).get((source, key))):
                         places.popleft()
                 if self._sleepers:
-                    self._changed.notify_all()
+                    self._wake(self._sleepers)
+
+    def _wake(self, count: int) -> None:
+        """Wakes the longest sleeper, which wakes the next. Thousands woken at once would only fight for the GIL."""
+        self._to_wake = count - 1
+        self._changed.notify()
 
     def expect(self, op_id: Hashable, source: str, key: str, places: Sequence[Array | None]) -> None:
         """Takes a place for each of the next values that will be taken, some of which may be here already."""
@@ -74,7 +80,7 @@ class Mailbox:
     def ring(self) -> None:
         """Makes every waiter run its check."""
         with self._lock:
-            self._changed.notify_all()
+            self._wake(self._sleepers)
 
     def discard(self, op_id: Hashable) -> None:
         """Call it once `wanted` denies the op."""
@@ -115,9 +121,11 @@ class Mailbox:
                         raise DeadlineExceededError(f"nothing arrived from {source} within {timeout:g} s")
                     self._sleepers += 1
                     try:
-                        self._changed.wait(min(left, _CHECK_SECONDS))
+                        self._changed.wait(min(left, _CHECK_SECONDS * max(1, self._sleepers / _MOST_PROMPT)))
                     finally:
                         self._sleepers -= 1
+                        if self._to_wake > 0:
+                            self._wake(self._to_wake)
                 box = boxes.get(op_id, {})
                 if slot not in box:
                     return aborted[op_id]

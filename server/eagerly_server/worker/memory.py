@@ -43,6 +43,7 @@ class Memory:
 
     def __init__(self, host: Host, limit: int, spill_dir: str | None) -> None:
         self.limit = limit
+        resident_bytes()  # Opens its file now, while there is sure to be a descriptor for it.
         self.folder = SpillFolder(spill_dir)
         self.contexts: set[spilling.Holdings] = set()
         self._host = host
