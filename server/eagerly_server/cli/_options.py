@@ -21,7 +21,10 @@ def option(flag: str, *names: str, **settings: Any) -> Callable[[Command], Comma
 
 
 def _address(text: str) -> str:
-    split_address(text)
+    try:
+        split_address(text)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None  # Older releases of click drop a ValueError's message.
     return text
 
 
@@ -29,7 +32,7 @@ def _size(text: str) -> int:
     match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?(?:([KMGT])(I?))?B?", str(text).strip().upper())
     size = match and int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))
     if not size:
-        raise ValueError(f"{text!r} is not a size; write a number of bytes, or 500MB, or 4GiB")
+        raise click.BadParameter(f"{text!r} is not a size; write a number of bytes, or 500MB, or 4GiB")
     return size
 
 
