@@ -4,6 +4,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Each worker would otherwise compile every module again as it starts.
 unexport PYTHONDONTWRITEBYTECODE
+# Two processes, each taking whole files, so that a file's tests share their clusters.
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 
 .PHONY: demo test test-integration test-tensorflow test-deploy lint format lock protos bench bench-peers
 
@@ -11,10 +13,10 @@ demo: $(VENV)/has-examples
 	$(BIN)/python examples/train_digits.py
 
 test: $(VENV)/has-dev
-	$(BIN)/python tests/loopback_only.py $(BIN)/pytest
+	$(BIN)/python tests/loopback_only.py $(PYTEST)
 
 test-integration: $(VENV)/has-dev
-	$(BIN)/python tests/loopback_only.py $(BIN)/pytest tests/integration
+	$(BIN)/python tests/loopback_only.py $(PYTEST) tests/integration
 
 test-tensorflow: $(VENV)/has-test-tensorflow
 	$(BIN)/python tests/loopback_only.py $(BIN)/pytest tests/tensorflow/installed
