@@ -1,5 +1,7 @@
 """Turning what users pass into the inputs of an op, and the rules by which their dtypes meet."""
 
+import contextlib
+import datetime
 import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -13,6 +15,7 @@ from eagerly._runtime.weak import can_yield
 from eagerly_core import dtypes
 from eagerly_core.dtypes import DType
 from eagerly_core.errors import EagerlyError, InvalidArgumentError
+from eagerly_core.library.elementwise import times
 from eagerly_core.library.elementwise.unary import REAL_PART, cast
 from eagerly_core.specs import Spec
 
@@ -41,6 +44,9 @@ def promote(a: DType, b: DType) -> DType:
     """The standard's rule within a kind. Between kinds, bool gives way to integers, and both to floats."""
     if a == b:
         return a
+    if a in dtypes.TIME and a.kind == b.kind:
+        with contextlib.suppress(TypeError):  # Months and years are no fixed number of days.
+            return dtypes.as_dtype(np.promote_types(a, b))
     if a not in KIND or b not in KIND or (dtypes.uint64 in (a, b) and dtypes.SIGNED & {a, b}):
         raise InvalidArgumentError(f"no dtype holds both {dtypes.name(a)} and {dtypes.name(b)}; cast one with astype")
     low, high = sorted((a, b), key=KIND.__getitem__)
@@ -51,7 +57,7 @@ def promote(a: DType, b: DType) -> DType:
 
 def promote_weak(strong: DType, weak: DType) -> DType:
     """Python data takes the dtype beside it, unless it is of a higher kind."""
-    if KIND.get(weak, len(KIND)) <= KIND.get(strong, -1):
+    if KIND.get(weak, len(KIND)) <= KIND.get(strong, -1) or (strong in dtypes.TIMEDELTA and weak == dtypes.int64):
         return strong
     return promote(strong, _SINGLE.get(weak, weak) if strong in dtypes.INEXACT else weak)
 
@@ -193,6 +199,23 @@ def _converted(operand: Any, value: Value, dtype: DType) -> Value:
     return literal(operand, dtype) if value.weak else literal(dtypes.to_array(operand, dtype))
 
 
+def is_time(operand: Any) -> bool:
+    if isinstance(operand, HasValue):
+        return operand._spec.dtype in dtypes.TIME
+    if isinstance(operand, np.ndarray | np.generic):
+        return operand.dtype.kind in "Mm"
+    return isinstance(operand, datetime.date | datetime.timedelta)
+
+
+def time_arithmetic(op_name: str, operands: Sequence[Any]) -> Value:
+    """An op of arithmetic with a date or a duration among its operands, which keep their own dtypes."""
+    op = times.ARITHMETIC[op_name]
+    x, y = (value_of(each, dtypes.float64 if type(each) is float else None) for each in operands)
+    (result,) = execute(op, (x, y), (("Tout", times.result_dtype(op.kernel, x.spec.dtype, y.spec.dtype)),))
+    result.weak = False
+    return result
+
+
 def assignable(operand: Any, dtype: DType) -> Value:
     """An operand that is to be stored in a tensor of `dtype`. It may lose precision, but not change kind."""
     if isinstance(operand, _TYPED):
@@ -204,6 +227,8 @@ def assignable(operand: Any, dtype: DType) -> Value:
 
 
 def require_storable(source: DType, target: DType) -> None:
+    if target in dtypes.TIME and source.kind == target.kind:
+        return
     if source != target and KIND.get(source, len(KIND)) > KIND.get(target, -1):
         raise InvalidArgumentError(
             f"cannot store {dtypes.name(source)} in a tensor of {dtypes.name(target)}; cast it with astype"

@@ -1,6 +1,7 @@
 """Tensors: handles to values on any device, and their operators."""
 
 import asyncio
+import datetime
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -15,9 +16,11 @@ from eagerly._operands import (
     assignable,
     blamed_on,
     cast_value,
+    is_time,
     promoted,
     real_dtype,
     require_storable,
+    time_arithmetic,
     value_of,
 )
 from eagerly._products import matrix_product
@@ -46,6 +49,7 @@ from eagerly_core import built_in, dtypes  # noqa: F401
 from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.library.control.identity import identity
+from eagerly_core.library.elementwise import times
 from eagerly_core.library.linalg.matmul import matmul
 from eagerly_core.ops.attrs import Attrs
 from eagerly_core.ops.builder import OpBuilder
@@ -54,7 +58,7 @@ from eagerly_core.specs import Spec, compatible, format_shape, spec_of
 
 # The dtypes whose range is wide enough to take any everyday Python number.
 _ROOMY = dtypes.INEXACT - {dtypes.float16}
-_HOST_DATA = (int, float, complex, np.ndarray, np.generic, list, tuple, str, bytes)
+_HOST_DATA = (int, float, complex, np.ndarray, np.generic, list, tuple, str, bytes, datetime.date, datetime.timedelta)
 
 Binary = Callable[[Any, Any], "Tensor"]
 
@@ -68,6 +72,7 @@ def binary_function(name: str, op_name: str, *, reflected: bool = False, operato
     # Rounding an integer factor to float32 costs no more than rounding the result does.
     scales = name in ("multiply", "divide")
     takes_ints = _ROOMY if inexact else _ROOMY | dtypes.INTEGER
+    takes_alike = _ROOMY if inexact else dtypes.FAMILIES["data"] - dtypes.TIME
 
     def function(x1: Any, x2: Any, /) -> "Tensor":
         try:
@@ -80,14 +85,17 @@ def binary_function(name: str, op_name: str, *, reflected: bool = False, operato
                     return Tensor(execute(op, (y, x) if reflected else (x, y), (), None, not x.weak)[0])
                 if isinstance(x2, HasValue):
                     y = x2._value
-                    if y.spec.dtype is dtype and (not inexact or dtype in _ROOMY):
+                    if y.spec.dtype is dtype and dtype in takes_alike:
                         return Tensor(execute(op, (y, x) if reflected else (x, y), (), None, not (x.weak or y.weak))[0])
                     x2 = Tensor(y)
                 elif operator and not isinstance(x2, _HOST_DATA):
                     return NotImplemented  # type: ignore[no-any-return]
                 # A variable is read only once.
                 x1 = Tensor(x)
-            promotion = Promotion((x2, x1) if reflected else (x1, x2), inexact)
+            operands = (x2, x1) if reflected else (x1, x2)
+            if op_name in times.ARITHMETIC and (is_time(x1) or is_time(x2)):
+                return Tensor(time_arithmetic(op_name, operands))
+            promotion = Promotion(operands, inexact)
             dtype = promotion.dtype
             wide = dtype if scales and dtype == dtypes.float32 else promotion.exact_dtype(weak_too=True)
             (result,) = execute(op, promotion.values(wide))

@@ -1,5 +1,6 @@
 """Element types. They are NumPy's own dtype objects, with TensorFlow's numbers on the wire."""
 
+import datetime
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -32,6 +33,13 @@ NUMBERS: dict[DType, int] = {
     float32: 1, float64: 2, int32: 3, uint8: 4, int16: 5, int8: 6, string: 7, complex64: 8, int64: 9,
     bool_: 10, bfloat16: 14, uint16: 17, complex128: 18, float16: 19, resource: 20, uint32: 22, uint64: 23,
 }  # fmt: skip
+# TensorFlow has no dates or durations, so their numbers lie beyond all of its own.
+_UNITS = ("Y", "M", "W", "D", "h", "m", "s", "ms", "us", "ns")
+NUMBERS |= {
+    np.dtype(f"{kind}8[{unit}]"): number
+    for kind, first in (("M", 200), ("m", 220))
+    for number, unit in enumerate(_UNITS, first)
+}
 _BY_NUMBER = {number: dtype for dtype, number in NUMBERS.items()}
 _NAMES = {dtype: dtype.name for dtype in NUMBERS} | {string: "string", resource: "resource"}
 BY_NAME = {name: dtype for dtype, name in _NAMES.items()}
@@ -45,12 +53,15 @@ INEXACT = FLOAT | COMPLEX
 DOUBLE = frozenset({float64, complex128})
 REAL = INTEGER | FLOAT
 NUMERIC = REAL | COMPLEX
+DATETIME = frozenset(dtype for dtype in NUMBERS if dtype.kind == "M")
+TIMEDELTA = frozenset(dtype for dtype in NUMBERS if dtype.kind == "m")
+TIME = DATETIME | TIMEDELTA
 
 # The words that an op's signature may use for the dtypes that it allows, beside their own names.
 FAMILIES = {
     "signed": SIGNED, "unsigned": UNSIGNED, "integer": INTEGER, "index": frozenset({int32, int64}),
     "float": FLOAT, "complex": COMPLEX, "inexact": INEXACT, "real": REAL, "numeric": NUMERIC,
-    "data": frozenset(NUMBERS) - {resource},
+    "time": TIME, "timedelta": TIMEDELTA, "data": frozenset(NUMBERS) - {resource},
 }  # fmt: skip
 
 # What Python numbers become when no dtype is named.
@@ -62,7 +73,9 @@ def name(dtype: DType) -> str:
 
 
 def names(dtypes: frozenset[DType]) -> str:
-    return ", ".join(sorted(map(name, dtypes)))
+    families = ((DATETIME, "datetime64"), (TIMEDELTA, "timedelta64"))
+    times = [f"{kind}[Y to ns]" for family, kind in families if family & dtypes]
+    return ", ".join([*sorted(map(name, dtypes - TIME)), *times])
 
 
 def as_dtype(value: Any) -> DType:
@@ -99,6 +112,8 @@ def to_array(value: Any, dtype: DType | None = None) -> Array:
         if dtype is not None and dtype != string:
             return np.asarray(value, dtype)
         array = np.asarray(value)
+        if dtype is None and array.dtype.kind in "OMm":
+            array = _as_times(array)
     except (TypeError, ValueError, OverflowError) as error:
         raise InvalidArgumentError(f"cannot make a tensor of this {type(value).__name__}: {error}") from None
     if array.dtype.kind in "OSU" or dtype is not None:
@@ -109,6 +124,17 @@ def to_array(value: Any, dtype: DType | None = None) -> Array:
     return array.astype(
         as_dtype(array.dtype.newbyteorder("=") if array.dtype.byteorder == ">" else array.dtype), copy=False
     )
+
+
+def _as_times(array: Array) -> Array:
+    """Python's dates and durations as NumPy's. A bare NaT has no unit, so it takes one that gives way to others."""
+    if array.dtype.kind != "O":
+        is_bare = np.datetime_data(array.dtype)[0] == "generic" and np.isnat(array).all()
+        return array.astype("M8[Y]" if array.dtype.kind == "M" else "m8[W]") if is_bare else array
+    for kind, dtype in ((datetime.date, "M8"), (datetime.timedelta, "m8")):
+        if array.size and all(isinstance(each, kind) for each in array.flat):
+            return array.astype(dtype)
+    return array
 
 
 def carries_dtype(value: Any) -> bool:
@@ -136,7 +162,7 @@ def _to_strings(objects: Array) -> Array:
         if not isinstance(element, str | bytes):
             raise InvalidArgumentError(
                 f"cannot make a tensor that holds {element!r:.80}: elements are numbers that fit in "
-                "64 bits, bools, or all strings"
+                "64 bits, bools, all strings, or all times"
             )
         strings[position] = element.encode(errors="surrogateescape") if isinstance(element, str) else bytes(element)
     return strings.reshape(objects.shape)

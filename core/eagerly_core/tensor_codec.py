@@ -16,6 +16,7 @@ from eagerly_protos.v1.tensor_pb2 import TensorProto, TensorShapeProto
 _TYPED_LISTS: dict[DType, tuple[str, DType]] = {
     **{dtype: ("int_val", dtype) for dtype in dtypes.INTEGER},
     **{dtype: (f"{dtype.name}_val", dtype) for dtype in (dtypes.int64, dtypes.uint32, dtypes.uint64, dtypes.bool_)},
+    **dict.fromkeys(dtypes.TIME, ("int64_val", dtypes.int64)),
     dtypes.float32: ("float_val", dtypes.float32),
     dtypes.float64: ("double_val", dtypes.float64),
     dtypes.complex64: ("scomplex_val", dtypes.float32),

@@ -94,6 +94,8 @@ def _in_default_float(wide: Tensor, numbers: list[Any]) -> Tensor:
 
 def _scalar(value: Any, dtype: dtypes.DType) -> Tensor:
     """A number may change kind on its way into a new tensor if it stays the same number."""
+    if isinstance(value, int) and dtype in dtypes.TIME:
+        return Tensor(literal(value, dtype))
     if isinstance(value, int | float) and dtype not in dtypes.INEXACT and value % 1 == 0:
         value = bool(value) if dtype == dtypes.bool_ and value in (0, 1) else int(value)
     return Tensor(assignable(value, dtype))

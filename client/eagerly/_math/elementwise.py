@@ -107,7 +107,7 @@ def imag(x: ArrayLike, /) -> Tensor:
 @public
 def clip(x: ArrayLike, /, min: ArrayLike | None = None, max: ArrayLike | None = None) -> Tensor:
     """The result has the dtype of `x`."""
-    clipped = require_dtype(tensor(x), dtypes.REAL, "real numbers")
+    clipped = require_dtype(tensor(x), dtypes.REAL | dtypes.TIME, "real numbers or times")
     for op_name, bound in (("Maximum", min), ("Minimum", max)):
         if bound is not None:
             clipped = run(op_name, clipped, Tensor(assignable(_within(bound, clipped.dtype), clipped.dtype)))

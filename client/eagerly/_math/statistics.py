@@ -203,7 +203,7 @@ def cumulative_prod(
 def diff(
     x: ArrayLike, /, *, axis: int = -1, n: int = 1, prepend: ArrayLike | None = None, append: ArrayLike | None = None
 ) -> Tensor:
-    x = require_dtype(tensor(x), dtypes.NUMERIC, "numbers")
+    x = require_dtype(tensor(x), dtypes.NUMERIC | dtypes.TIME, "numbers or times")
     later, earlier = (along(axis, rank_of(x), part) for part in (slice(1, None), slice(None, -1)))
     if integer(n, "n") < 0:
         raise InvalidArgumentError(f"n is {n}, but cannot be negative")

@@ -153,6 +153,8 @@ class Snapshot:
 
 def _parts(name: str, leaf: Any) -> list[tuple[Place, list[Value]]]:
     """Each place in the checkpoint that a leaf fills, and all the copies of what goes there."""
+    if isinstance(leaf, Operand):
+        _require_no_times(name, leaf.dtype)
     blocks = _state.blocks_of(name, leaf)
     if blocks is not None:
         return [(Place(name, rows, leaf.shape if rows else ()), handles) for rows, handles, _ in blocks]
@@ -170,8 +172,14 @@ def _parts(name: str, leaf: Any) -> list[tuple[Place, list[Value]]]:
         raise InvalidArgumentError(
             f"cannot save {name!r}, as it is no variable, tensor or array: {error.message}"
         ) from None
+    _require_no_times(name, array.dtype)
     widened = array.dtype != dtypes.to_array(leaf).dtype
     return [(Place(name, widened=widened), [local_device()._backend.upload(array)])]
+
+
+def _require_no_times(name: str, dtype: dtypes.DType) -> None:
+    if dtype in dtypes.TIME:
+        raise InvalidArgumentError(f"{name!r} is {dtype}, which a checkpoint cannot hold; cast it to int64 with astype")
 
 
 def _stream(held: Value) -> Iterator[Array]:

@@ -16,7 +16,7 @@ from eagerly._runtime.call_site import describe, user_frame
 from eagerly._runtime.placement import localize
 from eagerly_core import dtypes
 from eagerly_core.dtypes import Array
-from eagerly_core.errors import EagerlyError, ResourceExhaustedError
+from eagerly_core.errors import EagerlyError, ResourceExhaustedError, UnimplementedError
 from eagerly_core.library.control import function_ops
 from eagerly_core.library.control.identity import identity
 from eagerly_core.ops import attrs as attr_kinds
@@ -42,6 +42,12 @@ def _check_size(nbytes: int | None) -> None:
         )
 
 
+def _check_dtypes(*specs: Spec) -> None:
+    for spec in specs:
+        if spec.dtype in dtypes.TIME:
+            raise UnimplementedError(f"a TensorFlow worker has no {spec.dtype}; cast it to int64 with astype")
+
+
 class StockBackend(TaskBackend):
     """`Value.data` is a `Slot`, except for a loop's history, which stays here as a pair of the rest and the top."""
 
@@ -54,6 +60,7 @@ class StockBackend(TaskBackend):
 
     def execute(self, op: Op, inputs: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
         specs = op.resolve(tuple([value.spec for value in inputs]), attrs).outputs
+        _check_dtypes(*(value.spec for value in inputs), *specs)
         inputs = [localize(value, self) if value.backend.pull else value for value in inputs]
         if op is function_ops.empty_history or op is function_ops.push:
             return [Value(specs[0], self, tuple(inputs))]
@@ -76,6 +83,7 @@ class StockBackend(TaskBackend):
         return outputs
 
     def upload(self, array: Array, borrowed: bool = False) -> Value:
+        _check_dtypes(spec_of(array))
         f = _Builder(self, "")
         value = f.owned(Term(f, spec_of(array), np.asarray(array)))
         f.submit()

@@ -23,7 +23,7 @@ OBJECT_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
 
 # TensorFlow's quantized types are read as the integers that they are stored as.
 _QUANTIZED = {11: dtypes.int8, 12: dtypes.uint8, 13: dtypes.int32, 15: dtypes.int16, 16: dtypes.uint16}
-_DTYPES = {dtypes.NUMBERS[dtype]: dtype for dtype in dtypes.FAMILIES["data"]} | _QUANTIZED
+_DTYPES = {dtypes.NUMBERS[dtype]: dtype for dtype in dtypes.FAMILIES["data"] - dtypes.TIME} | _QUANTIZED
 _VARIANT = 21
 
 

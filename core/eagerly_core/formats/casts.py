@@ -20,6 +20,8 @@ def cast(values: Array, dtype: DType, where: Callable[[tuple[int, ...]], str], e
     if values.dtype.kind in "SU" and dtype == dtypes.string:
         return dtypes.to_array(values)
     lossy_kind = values.dtype.kind == "c" and dtype.kind != "c"
+    if dtypes.TIME & {values.dtype, dtype} and dtype not in dtypes.INTEGER:
+        lossy_kind = values.dtype.kind != dtype.kind
     if values.dtype.kind in "OSU" or dtype == dtypes.string or lossy_kind:
         held = "text" if values.dtype.kind in "OSU" else values.dtype.name
         raise InvalidArgumentError(f"{where((0,) * values.ndim)} is {held}, and cannot be read as {dtypes.name(dtype)}")
@@ -32,6 +34,8 @@ def cast(values: Array, dtype: DType, where: Callable[[tuple[int, ...]], str], e
                 changed = (result.astype(values.dtype) != values) | (result >= float(np.iinfo(values.dtype).max + 1))
                 for index in map(tuple, np.argwhere(changed)):
                     raise rounded(where(index), values[index], dtype)
+        elif values.dtype in dtypes.TIME:
+            wrong = (result.astype(values.dtype) != values) & ~np.isnat(values)
         else:
             wrong = (result != values) | (result.astype(values.dtype) != values)
     if wrong.any():

@@ -169,8 +169,8 @@ _binary(
     lambda f, dz, x, y, z: f.MulNoNan(x, dz),
 )
 _binary("Pow", np.power, "numeric", operator.pow, _power_by_base, _power_by_exponent, neutral=(None, 1))
-_binary("Maximum", np.maximum, "real", max, *_chosen_when("GreaterEqual"), exact=True)
-_binary("Minimum", np.minimum, "real", min, *_chosen_when("LessEqual"), exact=True)
+_binary("Maximum", np.maximum, "real, time", max, *_chosen_when("GreaterEqual"), exact=True)
+_binary("Minimum", np.minimum, "real, time", min, *_chosen_when("LessEqual"), exact=True)
 _binary(
     "Atan2",
     np.arctan2,
@@ -249,10 +249,10 @@ _logical("LogicalXor", np.logical_xor, "bool", operator.xor)
 _comparison = functools.partial(_binary, arguments="x: T, y: T -> z: bool")
 _comparison("Equal", np.equal, "data", operator.eq, attrs="incompatible_shape_error: bool = True")
 _comparison("NotEqual", np.not_equal, "data", operator.ne, attrs="incompatible_shape_error: bool = True")
-_comparison("Less", np.less, "real", operator.lt)
-_comparison("LessEqual", np.less_equal, "real", operator.le)
-_comparison("Greater", np.greater, "real", operator.gt)
-_comparison("GreaterEqual", np.greater_equal, "real", operator.ge)
+_comparison("Less", np.less, "real, time", operator.lt)
+_comparison("LessEqual", np.less_equal, "real, time", operator.le)
+_comparison("Greater", np.greater, "real, time", operator.gt)
+_comparison("GreaterEqual", np.greater_equal, "real, time", operator.ge)
 
 
 @op(

@@ -59,8 +59,8 @@ def _one_minus_square(f: OpBuilder, x: Any) -> Any:
 _POSITIVE, _UNIT = (0.5, 2.5), (-0.9, 0.9)
 _TEST = "x: T -> y: bool"
 
-_unary("Neg", np.negative, "numeric", operator.neg, lambda f, dy, x, y: f.Neg(dy))
-_unary("Abs", np.absolute, "real", abs, lambda f, dy, x, y: dy * f.Sign(x))
+_unary("Neg", np.negative, "numeric, timedelta", operator.neg, lambda f, dy, x, y: f.Neg(dy))
+_unary("Abs", np.absolute, "real, timedelta", abs, lambda f, dy, x, y: dy * f.Sign(x))
 _unary("Square", np.square, "numeric", lambda x: x * x, lambda f, dy, x, y: dy * x * 2)
 _unary("Sqrt", np.sqrt, "inexact", math.sqrt, lambda f, dy, x, y: f.SqrtGrad(y, dy), _POSITIVE)
 _unary("Rsqrt", _rsqrt, "inexact", lambda x: x**-0.5, lambda f, dy, x, y: f.RsqrtGrad(y, dy), _POSITIVE)
@@ -90,9 +90,9 @@ _unary("Round", np.rint, "inexact", round)
 _unary("Sign", np.sign, "numeric", lambda x: x / abs(x))
 _unary("Invert", np.invert, "integer, bool", operator.invert)
 _unary("LogicalNot", np.logical_not, "bool", operator.not_, arguments="x: bool -> y: bool")
-_unary("IsNan", np.isnan, "numeric", math.isnan, arguments=_TEST)
+_unary("IsNan", np.isnan, "numeric, time", math.isnan, arguments=_TEST)
 _unary("IsInf", np.isinf, "numeric", math.isinf, arguments=_TEST)
-_unary("IsFinite", np.isfinite, "numeric", math.isfinite, arguments=_TEST)
+_unary("IsFinite", np.isfinite, "numeric, time", math.isfinite, arguments=_TEST)
 _unary("SignBit", np.signbit, "float", lambda x: x < 0, arguments=_TEST)
 _unary(
     "Conj",
@@ -142,7 +142,7 @@ def _magnitude(f: OpBuilder, z: Any) -> Any:
 @op(
     "Cast",
     "x: SrcT -> y: DstT",
-    "SrcT: {numeric, bool}; DstT: {numeric, bool}; Truncate: bool = False",
+    "SrcT: {numeric, bool, time}; DstT: {numeric, bool, time}; Truncate: bool = False",
     shape=same_shape,
     samples=lambda: [
         Sample(floats(2, 3), DstT=dtypes.float64, expect=lambda x: x),

@@ -52,7 +52,7 @@ def _reducer(ufunc: np.ufunc) -> Callable[..., Any]:
         axis = tuple(axes.tolist()) if axes.ndim else axes.item()
         if dtype in WIDER:
             return reduce(x, axis, WIDER[dtype], keepdims=keep_dims).astype(dtype)
-        return reduce(x, axis, dtype, keepdims=keep_dims)
+        return reduce(x, axis, keepdims=keep_dims)
 
     return kernel
 
@@ -114,8 +114,8 @@ def _reduction(name: str, kernel: Callable[..., Any], allowed: str, reference: C
 sum_ = _reduction("Sum", _sum, "numeric", sum)
 mean = _reduction("Mean", _mean, "numeric", lambda row: sum(row) / len(row))
 prod = _reduction("Prod", _prod, "numeric", math.prod)
-max_ = _reduction("Max", _reducer(np.maximum), "real", max)
-min_ = _reduction("Min", _reducer(np.minimum), "real", min)
+max_ = _reduction("Max", _reducer(np.maximum), "real, time", max)
+min_ = _reduction("Min", _reducer(np.minimum), "real, time", min)
 _reduction("All", _reducer(np.logical_and), "bool", all)
 _reduction("Any", _reducer(np.logical_or), "bool", any)
 
@@ -246,7 +246,7 @@ def _position_of(name: str, method: str, reference: Callable[[list[Any]], Any]) 
     op(
         name,
         "input: T, dimension: Tidx -> output: output_type",
-        "T: {real, bool}; Tidx: {index} = int32; output_type: {integer} = int64",
+        "T: {real, bool, time}; Tidx: {index} = int32; output_type: {integer} = int64",
         shape=shape,
         scratch=copy,
         static=["dimension"],

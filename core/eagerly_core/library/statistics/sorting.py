@@ -19,7 +19,7 @@ from eagerly_core.ops.samples import floats
 from eagerly_core.ops.shape_rules import ints_in, require_rank, same_shape
 from eagerly_core.specs import Shape, Spec, compatible, merge_shapes, normalize_axis, spec_of
 
-_SORT_ATTRS = "T: {real, bool}; axis: int = -1; descending: bool = False; stable: bool = True"
+_SORT_ATTRS = "T: {real, bool, time}; axis: int = -1; descending: bool = False; stable: bool = True"
 _TIES = np.array([2, 1, 2, 0])
 
 
@@ -86,7 +86,7 @@ def _search_shape(sorted_inputs: Spec, values: Spec) -> Shape:
 @op(
     "SearchSorted",
     "sorted_inputs: T, values: T -> output: int64",
-    "T: {real, bool}; side: {'left', 'right'} = 'left'",
+    "T: {real, bool, time}; side: {'left', 'right'} = 'left'",
     shape=_search_shape,
     differentiable=False,
     samples=lambda: [
@@ -101,7 +101,7 @@ def search_sorted(sorted_inputs: Array, values: Array, *, side: Any) -> Any:
 @op(
     "IsIn",
     "elements: T, candidates: T -> output: bool",
-    "T: {numeric, bool}; invert: bool = False",
+    "T: {numeric, bool, time}; invert: bool = False",
     shape=same_shape,
     scratch=scratch.copies(3, indices=2),
     differentiable=False,
