@@ -14,6 +14,7 @@ import numpy as np
 from eagerly._cluster.local_part import LocalPart
 from eagerly._cluster.router import Router
 from eagerly._cluster.task_backend import TaskBackend
+from eagerly._cluster.team import Team
 from eagerly._cluster.templates import Templates
 from eagerly._cluster.worker_link import WorkerLink
 from eagerly._runtime.backend import Backend, Device, Part, Value
@@ -37,6 +38,7 @@ _GRPC_BATCH_WORDS = 2048  # There a frame costs as much as a hundred ops.
 _BATCH_VALUES = 64
 _MOST_CONSTANTS = 1024
 _MOST_ROUTES = 256
+_MOST_TEAMS = 32
 # A larger array is sent from the caller's own memory while the caller waits, which spares a copy of it.
 _LARGEST_SNAPSHOT = 4 << 20
 
@@ -67,6 +69,7 @@ class RemoteBackend(TaskBackend):
         self._prepared = self.templates.by_specs.get
         self._constants: dict[Value, Value] = {}
         self._routes: dict[_Members, list[_Route]] = {}
+        self._teams: dict[tuple[Backend, ...], Team] = {}
 
     def execute(self, op: Op, inputs: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
         frame = _get_frame(2)
@@ -129,6 +132,22 @@ class RemoteBackend(TaskBackend):
 
     def check_alive(self) -> None:
         self.link.check()
+
+    def execute_each(
+        self, backends: tuple[Backend, ...], op: Op, inputs: Sequence[Value | Sequence[Value]], attrs: Attrs
+    ) -> Sequence[Sequence[Value]]:
+        team = self._teams.get(backends) or self._team(backends)
+        outputs = team.execute(op, inputs, attrs, user_frame(_get_frame(1))) if team else None
+        return super().execute_each(backends, op, inputs, attrs) if outputs is None else outputs
+
+    def _team(self, backends: tuple[Backend, ...]) -> Team | None:
+        links = {each.link for each in backends if isinstance(each, RemoteBackend) and each.router is self.router}
+        if len(links) != len(backends) or self.router.synchronous:
+            return None
+        if len(self._teams) >= _MOST_TEAMS:
+            self._teams.clear()
+        team = self._teams[backends] = Team(cast(tuple[RemoteBackend, ...], backends))
+        return team
 
     def execute_together(self, parts: Sequence[Part]) -> list[Sequence[Value]]:
         router, frame = self.router, user_frame(_get_frame(1))
@@ -300,5 +319,5 @@ class RemoteBackend(TaskBackend):
         link.leaving = True
         link.close(reason)
         link.error = reason  # It may have ended before, for another reason.
-        for cache in (self.templates, self._routes, self._constants, self._copies):
+        for cache in (self.templates, self._routes, self._teams, self._constants, self._copies):
             cache.clear()

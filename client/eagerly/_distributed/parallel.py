@@ -2,12 +2,14 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from eagerly._extend.custom import CustomDevice, Operation
-from eagerly._runtime.backend import Device
+from eagerly._runtime import dispatch
+from eagerly._runtime.backend import Device, Each, Value, execute_each
 from eagerly._runtime.composite import Origin
 from eagerly._runtime.devices import DeviceLike, HasDevice, as_device
 from eagerly._runtime.scope import SCOPE
@@ -18,15 +20,16 @@ from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.specs import normalize_axis
 
 _DIFFERENT = int(Origin.DRAWN | Origin.PACKED)
+_backend_of, _is_weak = attrgetter("_backend"), attrgetter("weak")
 
 
 class _Parallel:
     """What a tensor on a parallel device holds."""
 
-    __slots__ = ("components", "origin", "unassigned")
+    __slots__ = ("origin", "unassigned", "values")
 
-    def __init__(self, components: Sequence[Tensor], origin: int) -> None:
-        self.components = components
+    def __init__(self, values: Sequence[Value], origin: int) -> None:
+        self.values = values
         # An `Origin` as a plain int, since every op combines these and an enum is slow at that.
         self.origin = origin
         # For a variable's handle: its first value is yet to come.
@@ -34,9 +37,9 @@ class _Parallel:
 
     def first(self) -> Tensor:
         """The first member's draw. If that member is a parallel device, it is the draw of its own first member."""
-        inner = self.components[0]._value.data
+        inner = self.values[0].data
         is_drawn = type(inner) is _Parallel and inner.origin & _DIFFERENT == Origin.DRAWN
-        return inner.first() if is_drawn else self.components[0]
+        return inner.first() if is_drawn else Tensor(self.values[0])
 
 
 def known_equal(tensor: Tensor, combined: bool = False) -> Tensor:
@@ -105,7 +108,12 @@ class ParallelDevice(CustomDevice):
         return value.to_device(member) if isinstance(value, Operand) else from_host(dtypes.to_array(value), member)
 
     def _assemble(self, components: Sequence[Tensor], origin: int) -> Tensor:
-        return self.wrap(_Parallel(components, int(origin)), like=components)
+        return self.wrap(_Parallel([each._value for each in components], int(origin)), like=components)
+
+    def _output(self, values: Sequence[Value], origin: int) -> Tensor:
+        if isinstance(values, Each):
+            return Tensor(Value(values.spec, self._backend, _Parallel(values, origin)))
+        return self._assemble(list(map(Tensor, values)), origin)
 
     def _origin_of(self, tensor: Tensor) -> Origin:
         return Origin(self.unwrap(tensor).origin)
@@ -119,13 +127,13 @@ class ParallelDevice(CustomDevice):
         )
 
     def components(self, tensor: Tensor) -> list[Tensor]:
-        return list(self.unwrap(tensor).components)
+        return list(map(Tensor, self.unwrap(tensor).values))
 
     def assemble(self, components: Sequence[Tensor]) -> Tensor:
         return self._assemble(components, Origin.PACKED)
 
     def execute(self, op: Operation, inputs: list[Tensor]) -> list[Tensor]:
-        held: list[_Parallel] = [self.unwrap(x) if self.holds(x) else _Parallel([x] * len(self), 0) for x in inputs]
+        held: list[_Parallel] = [x.data if x.backend is self._backend else _Parallel((), 0) for x in op._inputs]
         if len(held) == 2 and held[0].unassigned:
             held[1] = self._starting(*held)
         origin, facts = 0, op._op
@@ -133,17 +141,30 @@ class ParallelDevice(CustomDevice):
             origin |= each.origin
         if facts.writes and origin & _DIFFERENT:
             held[0].origin |= int(Origin.PACKED)
-        results, numbered = [], facts.replica_attr
-        for member, index, first_replica in zip(self.members, itertools.count(), self._replicas):
-            attrs = {numbered: op.attrs[numbered] + first_replica} if numbered else {}
-            results.append(op.run([each.components[index] for each in held], member, **attrs))
-        makes_variable = not inputs and bool(results[0]) and results[0][0].dtype is dtypes.resource
+        given = [each.values if x.backend is self._backend else x for each, x in zip(held, op._inputs, strict=True)]
+        outputs = [self._output(values, origin) for values in self._run(op, given)]
+        makes_variable = not inputs and bool(outputs) and outputs[0].dtype is dtypes.resource
         if op.stateful and not makes_variable and all(x.dtype is not dtypes.resource for x in inputs):
-            origin |= int(Origin.DRAWN)
-        outputs = [self._assemble(components, origin) for components in zip(*results, strict=True)]
+            for output in outputs:
+                self.unwrap(output).origin |= int(Origin.DRAWN)
         if makes_variable:
             self.unwrap(outputs[0]).unassigned = outputs[0]._spec.held is not None
         return outputs
+
+    def _run(self, op: Operation, inputs: list[Value | Sequence[Value]]) -> Sequence[Sequence[Value]]:
+        """Runs an op on all members: at once, unless dispatch has something to do for each."""
+        scope, numbered = SCOPE.get(), op._op.replica_attr
+        opened = [each for each in inputs if not isinstance(each, Value | Each)]
+        is_weak = any(any(map(_is_weak, values)) for values in (op._inputs, *opened))
+        if not (numbered or is_weak or scope.tracer or (op.stateful and scope.staging)):
+            return execute_each(tuple(map(_backend_of, self.members)), op._op, inputs, op._attrs)
+        results, attrs = [], op._attrs
+        for member, index, first_replica in zip(self.members, itertools.count(), self._replicas):
+            if numbered:
+                attrs = tuple((dict(op._attrs) | {numbered: op.attrs[numbered] + first_replica}).items())
+            own = [each if isinstance(each, Value) else each[index] for each in inputs]
+            results.append(dispatch.execute(op._op, own, attrs, member))
+        return list(zip(*results, strict=True))
 
     def _starting(self, variable: _Parallel, value: _Parallel) -> _Parallel:
         """What a new variable starts from, when it is given `value`."""

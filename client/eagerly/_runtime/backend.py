@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -35,6 +35,25 @@ class Value:
         self.data = data
         self.copies: dict[Backend, tuple[int, Value]] | None = None
         self.weak = False
+
+
+class Each(Sequence[Value]):
+    """A value for each of several backends, all with one `spec`. They are made only when one is first asked for."""
+
+    __slots__ = ("spec",)
+    spec: Spec
+
+    @abc.abstractmethod
+    def values(self) -> Sequence[Value]: ...
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.values()[index]
+
+    def __iter__(self) -> Iterator[Value]:
+        return iter(self.values())
+
+    def __len__(self) -> int:
+        return len(self.values())
 
 
 class Device:
@@ -102,6 +121,14 @@ class Backend(abc.ABC):
             raise UnimplementedError(f"{self.device} cannot take part in an op that spans tasks")
         return [self.execute(parts[0].op, parts[0].inputs, parts[0].attrs)]
 
+    def execute_each(
+        self, backends: tuple["Backend", ...], op: Op, inputs: Sequence[Value | Sequence[Value]], attrs: Attrs
+    ) -> Sequence[Sequence[Value]]:
+        """See the function `execute_each`. This is called on the first of the backends."""
+        columns = [[each] * len(backends) if isinstance(each, Value) else each for each in inputs]
+        results = [backend.execute(op, own, attrs) for backend, *own in zip(backends, *columns, strict=True)]
+        return list(zip(*results, strict=True))
+
     def copy_in(self, value: Value) -> Value:
         """A copy here of another backend's value."""
         return value.backend.copy_out(value, self)
@@ -159,6 +186,16 @@ class Part(NamedTuple):
 
 
 _pull_of = attrgetter("backend.pull")
+
+
+def execute_each(
+    backends: tuple[Backend, ...], op: Op, inputs: Sequence[Value | Sequence[Value]], attrs: Attrs
+) -> Sequence[Sequence[Value]]:
+    """Runs an op once on each backend. An input is one value for all, or has one for each, as every output does.
+
+    It is cheapest on workers when outputs are passed back in as they are, unopened. Tapes and tracers do not see it.
+    """
+    return backends[0].execute_each(backends, op, inputs, attrs)
 
 
 def execute_together(parts: Sequence[Part]) -> list[Sequence[Value]]:

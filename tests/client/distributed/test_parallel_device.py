@@ -6,7 +6,7 @@ import pytest
 import eagerly as eg
 from eagerly.collectives import all_gather, all_reduce
 from eagerly.errors import InvalidArgumentError
-from support import LOCAL, T0, T1, T2
+from support import LOCAL, T0, T1, T2, TASKS
 
 SECOND_CPU = LOCAL[:-1] + "1"
 
@@ -277,3 +277,61 @@ def test_dropped_tensors_leave_nothing_on_the_members(ctx):
         eg.collectives.barrier()
         all_reduce(replicas.shard(np.ones((9, 10_000))) + eg.Variable(np.float64(1)))
     assert [counters["tensors"] for counters in ctx.stats().values()] == [0, 0, 0]
+
+
+def tensors_held(context):
+    return [counters["tensors"] for counters in context.stats().values()]
+
+
+def test_a_component_outlives_its_tensor_and_keeps_no_other(ctx):
+    replicas = eg.ParallelDevice([T0, T1, T2])
+    with eg.device(replicas):
+        x = replicas.pack([1.0, 2.0, 3.0])
+        for _ in range(300):
+            x = x + 1
+    assert tensors_held(ctx) == [1, 1, 1]
+    kept = replicas.unpack(x)[1]
+    del x
+    assert tensors_held(ctx) == [0, 1, 0] and kept.item() == 302
+    del kept
+    assert tensors_held(ctx) == [0, 0, 0]
+
+
+def test_ops_on_all_members_and_on_one_run_in_the_order_of_the_program(any_ctx):
+    replicas = eg.ParallelDevice([T0, T1])
+    own = eg.Variable(np.int64(1), device=T1)
+    with eg.device(replicas):
+        mirrored = eg.Variable(np.int64(1))
+    expected = [1, 1]
+    for _ in range(12):
+        added = replicas.pack([np.int64(0), own + 0])
+        with eg.device(replicas):
+            mirrored.assign(mirrored * 2 + added)
+        own.assign(replicas.unpack(mirrored)[1])
+        expected = [expected[0] * 2, expected[1] * 3]
+    assert parts(replicas, mirrored) == expected
+
+
+def test_an_op_that_fails_on_one_member_spares_the_others(ctx):
+    replicas = eg.ParallelDevice([T0, T1])
+    with eg.device(replicas):
+        taken = eg.take(eg.arange(3), replicas.pack([np.array([2]), np.array([7])])) + 1
+    good, bad = replicas.unpack(taken)
+    with pytest.raises(InvalidArgumentError, match="task:1"):
+        bad.numpy()
+    assert good.item() == 3
+
+
+def test_a_dead_member_is_named_and_its_replacement_takes_ops():
+    with eg.LocalCluster(2) as cluster, eg.connect(cluster) as context:
+        replicas = eg.ParallelDevice([T0, T1])
+        with eg.device(replicas):
+            x = eg.ones(1)
+            context.sync()
+            cluster.restart(TASKS[1])
+            with pytest.raises((eg.errors.UnavailableError, eg.errors.AbortedError), match="task:1"):
+                while True:
+                    x = x + 1
+        context.recover()
+        with eg.device(replicas):
+            assert parts(replicas, eg.ones(1) + 1) == [[2], [2]]
