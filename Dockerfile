@@ -12,7 +12,7 @@ RUN python -m venv /opt/eagerly && /opt/eagerly/bin/pip install --require-hashes
 COPY . .
 # With no index, this fails if pyproject.toml asks for anything that the lock file lacks.
 RUN python -m hatchling build --target wheel \
-    && /opt/eagerly/bin/pip install --no-index "$(echo dist/*.whl)[gcs,io,s3]"
+    && /opt/eagerly/bin/pip install --no-index "$(echo dist/*.whl)[gcs,s3]"
 
 
 FROM $BASE_IMAGE

@@ -51,7 +51,7 @@ bench-peers: $(VENV)/has-dev .venv-peers/ready
 LOCK := $(BIN)/python -m uv pip compile --quiet --upgrade --generate-hashes --only-binary :all: \
 	--python-version 3.11 --python-platform linux --custom-compile-command 'make lock'
 lock: $(VENV)/has-dev
-	$(LOCK) pyproject.toml --extra gcs --extra io --extra s3 --output-file deploy/requirements.txt
+	$(LOCK) pyproject.toml --extra gcs --extra s3 --output-file deploy/requirements.txt
 	$(BIN)/python -c 'import sys, tomllib; print(*tomllib.load(sys.stdin.buffer)["build-system"]["requires"], sep="\n")' \
 		< pyproject.toml | $(LOCK) - --output-file deploy/requirements-build.txt
 

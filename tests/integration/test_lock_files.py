@@ -10,7 +10,7 @@ from support import ROOT
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 EXTRAS = PYPROJECT["project"]["optional-dependencies"]
 NEEDS = {
-    "requirements.txt": [*PYPROJECT["project"]["dependencies"], *EXTRAS["gcs"], *EXTRAS["io"], *EXTRAS["s3"]],
+    "requirements.txt": [*PYPROJECT["project"]["dependencies"], *EXTRAS["gcs"], *EXTRAS["s3"]],
     "requirements-build.txt": PYPROJECT["build-system"]["requires"],
 }
 

@@ -52,7 +52,6 @@ def load(path: fs.PathLike) -> Checkpoint:
     its `checkpoint` file names, or without that file the highest step.
 
     Partitioned variables are read whole, strings as arrays of `str`, and quantized types as their integers. Tensors
-    of a dtype that eagerly lacks, such as an iterator's state, are left out. An index compressed with Snappy needs
-    pyarrow, and big-endian checkpoints are refused.
+    of a dtype that eagerly lacks, such as an iterator's state, are left out. Big-endian checkpoints are refused.
     """
     return Checkpoint(open_checkpoint(fs.Files(None), path))

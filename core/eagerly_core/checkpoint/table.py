@@ -17,7 +17,6 @@ import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from eagerly_core.checkpoint import checksum
-from eagerly_core.extras import require
 from eagerly_core.tensor_codec import read_varint, varint
 
 _MAGIC = struct.pack("<Q", 0xDB4775248B80FB57)
@@ -76,7 +75,8 @@ def _uncompress(block: memoryview) -> bytes:
     size, _ = read_varint(block, 0)
     if size > _LARGEST_GROWTH * len(block):
         raise ValueError(f"a compressed block of {len(block)} bytes cannot hold {size}")
-    pyarrow = require("pyarrow", "checkpoints with a compressed index", extra="io")
+    import pyarrow  # Slow to import, and few checkpoints need it.
+
     try:
         return bytes(pyarrow.decompress(block, size, codec="snappy", asbytes=True))
     except OSError as error:

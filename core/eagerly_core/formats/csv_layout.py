@@ -1,120 +1,52 @@
-"""Where the table is in a text file: its title, header, columns, rows and decimal marks.
+"""Where the table is in a text file: its delimiter, title and header.
 
-The whole file decides, so that every range of rows is read alike. What it leaves open is an error.
+The top of the file decides. What it leaves open is an error that names the argument to settle it.
 """
 
 import collections
-import contextlib
+import gzip
+import io
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.formats import csv_text
-from eagerly_core.formats.csv_text import Record
-from eagerly_core.formats.numerals import BARE_POINT, MISSING, UNKNOWN, is_number, proven_marks
+from eagerly_core.formats.csv_cells import MISSING, is_number
+from eagerly_core.formats.csv_text import Block, Record
 from eagerly_core.formats.source import Options
 from eagerly_core.fs import Reader
 
-_SAMPLE_LINES = 200
-_SAMPLE_CHARACTERS = 100_000
-_BATCH_CELLS = 30_000
-_SEPARATORS = " \t\r\n,;|"
-_TOTAL = re.compile(r"(grand |sub-?)?(totals?|totale|totaal|sum|summe|somme|suma|gesamt):?", re.IGNORECASE)
+_SAMPLE_ROWS = 200
+_SAMPLE_CHARACTERS = 1 << 15  # And five more lines, however long those are.
+_DATE = re.compile("[0-9]{4}-[0-9]{2}-[0-9]{2}")
+_DELIMITERS = "\t;|,"  # A tie goes to the earlier, as a comma may well be a decimal mark beside the others.
 
 
 class Layout(NamedTuple):
-    encoding: str | None
     delimiter: str
     skipped: int  # Lines before the first row of data.
-    width: int  # Cells in a record, with those of empty columns.
-    keeps_gaps: bool  # As in `Options`.
-    rows: int = 0
-    columns: tuple[int, ...] = ()  # The cells of a record, without any empty margins.
-    names: tuple[str, ...] | None = None
-    marks: tuple[str, ...] = ()  # Each column's decimal mark, as `numerals` names them.
-    is_plain: bool = False  # Whether `plain_blocks` reads every row.
-
-
-def batches(reader: Reader, layout: Layout, start: int = 0, stop: int | None = None) -> Iterator[list[Record]]:
-    """The rows of data, a few at a time."""
-    with contextlib.closing(csv_text.lines(reader, layout.encoding)) as text:
-        found = csv_text.records(reader.path, text, layout.delimiter, layout.skipped)
-        wanted = itertools.islice(_rows_among(found, layout), start, stop)
-        while batch := list(itertools.islice(wanted, max(1, _BATCH_CELLS // layout.width))):
-            yield batch
-
-
-def plain_blocks(reader: Reader, layout: Layout, mark: str, start: int = 0, stop: int | None = None) -> Iterator[Array]:
-    """The rows of data by NumPy's far faster parser. Raises ValueError unless all are full of bare numbers."""
-    delimiter = None if layout.delimiter == " " else layout.delimiter
-    with contextlib.closing(csv_text.lines(reader, layout.encoding)) as text:
-        filled = (line for line in itertools.islice(text, layout.skipped, None) if line.strip(" \r\n"))
-        wanted = itertools.islice(filled, start, stop)
-        while lines := list(itertools.islice(wanted, max(1, _BATCH_CELLS // layout.width))):
-            if mark == ",":
-                lines = [line.replace(".", "?").replace(",", ".") for line in lines]
-            if not all(map(str.strip, lines)):
-                raise ValueError("a row is empty")
-            block = np.loadtxt(lines, delimiter=delimiter, comments=None, ndmin=2)
-            if block.shape != (len(lines), layout.width) or np.isinf(block).any():
-                raise ValueError("the rows have another width, or a number may be too large")
-            yield block
-
-
-def _rows_among(records: Iterator[Record], layout: Layout) -> Iterator[Record]:
-    """Leaves out comments, and the empty records that are not rows of missing values."""
-    blanks: list[Record] = []
-    for record in records:
-        if not record.cells:
-            # In a single column a blank line is an empty cell, except at the end of the file.
-            blanks += [record._replace(cells=[""])] * (layout.keeps_gaps and layout.width == 1)
-        elif _is_gap(record, layout) if record.is_empty else not _is_comment(record, layout):
-            yield from (*blanks, record)
-            blanks.clear()
-
-
-def _is_gap(record: Record, layout: Layout) -> bool:
-    if len(record.cells) == 1:
-        return layout.width == 1 and record.starts_with_quote  # pandas writes `""` for a row of one missing value.
-    return layout.keeps_gaps and len(record.cells) >= layout.width
-
-
-def _is_comment(record: Record, layout: Layout) -> bool:
-    return len(record.cells) < layout.width and record.cells[0].startswith("# ")
+    width: int  # Cells in a row, with those of empty columns.
+    names: tuple[str, ...] | None
+    top_bytes: int | None  # At least the size of those lines. None unless the file is uncompressed UTF-8.
 
 
 def find_layout(reader: Reader, options: Options) -> Layout:
-    layout, names = _find_top(reader, options)
-    return _survey_plain(reader, layout, names, options) or _survey(reader, layout, names, options)
-
-
-def _find_top(reader: Reader, options: Options) -> tuple[Layout, list[str] | None]:
-    """All that the first lines show: the delimiter, where the data starts, and the header's names."""
-    path, skipped, sample, size, count = reader.path, options.skip_rows, list[str](), 0, 0
-    with contextlib.closing(csv_text.lines(reader, options.encoding)) as text:
-        for line in itertools.islice(text, skipped, None):
-            count += 1
-            if line.strip(_SEPARATORS):
-                sample.append(line)
-                size += len(line)
-            if len(sample) == _SAMPLE_LINES or (size > _SAMPLE_CHARACTERS and len(sample) > 5):
-                break
-    delimiter = options.delimiter or csv_text.likely_delimiter(sample)
-    with contextlib.closing(csv_text.lines(reader, options.encoding)) as text:
-        found = list(itertools.islice(csv_text.records(path, text, delimiter, skipped), count))
+    path, encoding = reader.path, options.encoding
+    with csv_text.decoded(reader, encoding) as text:
+        above = sum(len(line.encode()) for line in itertools.islice(text, options.skip_rows))
+        head = "".join(csv_text.read_lines(text, size) for size in (_SAMPLE_CHARACTERS, 0, 0, 0, 0, 0))
+        is_plain = text.encoding.lower() in ("utf-8", "utf-8-sig") and not isinstance(text.buffer, gzip.GzipFile)
+    delimiter = options.delimiter or _likely_delimiter(head)
+    with csv_text.decoded(reader, encoding) as text:
+        block = next(csv_text.blocks(text, delimiter, options.skip_rows, len(head)), Block(1, ""))
+    found = list(itertools.islice(csv_text.records(path, block, delimiter), 5 * _SAMPLE_ROWS))
     is_wide = any(len(record.cells) > 1 for record in found)
-    top = [
-        record._replace(cells=[cell.strip() for cell in record.cells])
-        for record in found
-        if not record.is_empty or (record.starts_with_quote and not is_wide)
-    ]
+    filled = [each for each in found if not each.is_empty or (each.starts_with_quote and not is_wide)]
+    top = [each._replace(cells=[cell.strip() for cell in each.cells]) for each in filled[:_SAMPLE_ROWS]]
     if not top:
-        raise InvalidArgumentError(f"{path} holds no table: it is empty" + " after skip_rows=" * bool(skipped))
+        raise InvalidArgumentError(f"{path} holds no table: it starts with empty rows only; check skip_rows=")
     if delimiter == " " and options.header is not False:  # The header that numpy.savetxt writes.
         top = [each._replace(cells=each.cells[1:]) if each.cells[0] == "#" and each.cells[1:] else each for each in top]
     has_header, first = _find_start(path, top, options)
@@ -122,13 +54,33 @@ def _find_top(reader: Reader, options: Options) -> tuple[Layout, list[str] | Non
         _check_not_one_column(path, top, first, has_header, delimiter)
     if options.header is not False and delimiter != " ":
         _check_not_a_short_header(path, top[: first + 1 - has_header])
-    names = top[first - 1].cells if has_header else None
-    if names:
-        names[0] = names[0].removeprefix("# ")
+    cells = top[first - has_header].cells
+    names = (cells[0].removeprefix("# "), *cells[1:]) if has_header else None
     # The data starts right after the header or the title, since its first rows may be empty.
-    above = top[first - 1].row if first else 0
-    start = next((record.row for record in found if record.row > above and (record.cells or has_header)), 1 << 62)
-    return Layout(options.encoding, delimiter, start - 1, len(names or top[first].cells), options.keeps_gaps), names
+    last = top[first - 1].row if first else 0
+    start = next(record.row for record in found if record.row > last and (record.cells or has_header))
+    lines = itertools.islice(io.StringIO(block.text, newline=""), start - block.row)
+    above += len(("\ufeff" + "".join(lines)).encode())
+    return Layout(delimiter, start - 1, len(cells), names, above if is_plain else None)
+
+
+def _likely_delimiter(head: str) -> str:
+    """The delimiter that gives the most rows of one width. Text is full of spaces, so those come last."""
+    lines = (line for line in io.StringIO(head, newline="") if line.strip(" \r\n" + _DELIMITERS))
+    sample = list(itertools.islice(lines, _SAMPLE_ROWS))
+
+    def rows_alike(delimiter: str) -> int:
+        widths = collections.Counter[int]()
+        try:
+            split = csv_text.records("", Block(1, "".join(sample)), delimiter)
+            widths.update(len(record.cells) for record in split if len(record.cells) > 1)
+        except InvalidArgumentError:  # An open quote hides the rest, and is reported if this delimiter wins.
+            widths[0] = any(delimiter in line for line in sample)
+        return max(widths.values(), default=0)
+
+    best = max(_DELIMITERS, key=rows_alike)
+    has_numbers = any(is_number(word) for line in sample[-1:] for word in line.split()[1:])
+    return " " if has_numbers and 2 * rows_alike(best) < len(sample) and rows_alike(" ") > rows_alike(best) else best
 
 
 def _span(record: Record) -> int:
@@ -146,13 +98,15 @@ def _find_start(path: str, top: Sequence[Record], options: Options) -> tuple[boo
     header = options.header
     if header is False:
         return False, 0
-    is_text = options.dtype == "string" and not any(is_number(cell) for record in top for cell in record.cells)
+    has_numbers = any(is_number(cell) for record in top for cell in record.cells)
+    is_text = not has_numbers and (options.dtype == "string" or not _is_data(top[0]))
     data = [record for record in top if _is_data(record) and not is_text] or top
     spans = collections.Counter(map(_span, reversed(data)))
     span = spans.most_common(1)[0][0]
     if header or data is top:
         at = next(at for at, record in enumerate(top) if _span(record) >= span)
-        if not header and top[at].starts_with_quote:  # `save` quotes text, but not the names above it.
+        # `save` quotes text, but not the names above it.
+        if not header and (top[at].starts_with_quote or any(map(_DATE.match, top[at].cells))):
             raise _name_or_data(path, top[at], 0)
         return True, at + 1
     body = next(at for at, record in enumerate(top) if _is_data(record) and _span(record) == span)
@@ -232,62 +186,3 @@ def _check_not_one_column(path: str, top: Sequence[Record], first: int, has_head
             f"{path}, row {split[0].row}, column 1: {delimiter.join(split[0].cells)!r} may be one number or several; "
             f"pass delimiter=';' if the table has one column, or delimiter={delimiter!r}"
         )
-
-
-def _survey_plain(reader: Reader, layout: Layout, names: list[str] | None, options: Options) -> Layout | None:
-    """What `_survey` would find, if every cell is a bare number by the decimal mark that the first rows show."""
-    first = [cell for record in next(batches(reader, layout), ()) for cell in record.cells]
-    mark = options.decimal or _fallback_mark(proven_marks(first, set()), layout.delimiter)
-    if not first or mark[:1] in (UNKNOWN, layout.delimiter) or (layout.keeps_gaps and layout.width == 1):
-        return None
-    try:
-        rows = sum(map(len, plain_blocks(reader, layout, mark)))
-    except (ValueError, TypeError):  # The second is for a delimiter that NumPy does not take.
-        return None
-    return layout._replace(
-        rows=max(0, rows - (options.skip_footer or 0)),
-        columns=tuple(range(layout.width)),
-        names=tuple(names) if names else None,
-        marks=(mark,) * layout.width,
-        is_plain=True,
-    )
-
-
-def _survey(reader: Reader, layout: Layout, names: list[str] | None, options: Options) -> Layout:
-    """Reads every row, to count them, and to see which columns have data and which decimal marks."""
-    rows, last = 0, None
-    used = [bool(name) for name in names or [""] * layout.width]
-    proven = [set[str]() for _ in used]
-    for batch in batches(reader, layout):
-        rows, last = rows + len(batch), batch[-1]
-        columns = itertools.zip_longest(*[record.cells for record in batch], fillvalue="")
-        for at, cells in enumerate(itertools.islice(columns, layout.width)):
-            used[at] = used[at] or any(map(str.strip, cells))
-            if options.decimal is None:
-                proven[at] = proven_marks(cells, proven[at])
-    if options.skip_footer is None and last is not None and rows > 1:
-        _check_not_a_total(reader.path, last)
-    rows = max(0, rows - (options.skip_footer or 0))
-    filled = [at for at, is_used in enumerate(used) if is_used or layout.keeps_gaps] or [0]
-    kept = tuple(range(filled[0], filled[-1] + 1))
-    fallback = options.decimal or _fallback_mark(set().union(*proven), layout.delimiter)
-    marks = tuple(fallback if not proven[at] else UNKNOWN if len(proven[at]) > 1 else min(proven[at]) for at in kept)
-    return layout._replace(
-        rows=rows, columns=kept, names=tuple(names[at] for at in kept) if names else None, marks=marks
-    )
-
-
-def _check_not_a_total(path: str, last: Record) -> None:
-    column, label = next(((at, cell.strip()) for at, cell in enumerate(last.cells) if cell.strip()), (0, ""))
-    if _TOTAL.fullmatch(label):
-        raise InvalidArgumentError(
-            f"{path}, row {last.row}, column {column + 1}: {label!r} may start a row of totals; "
-            "pass skip_footer=1 to leave it out, or skip_footer=0 if it is data"
-        )
-
-
-def _fallback_mark(proven: set[str], delimiter: str) -> str:
-    """The decimal mark of a column that proves none, from those that the other columns prove."""
-    if not proven:
-        return UNKNOWN if delimiter == ";" else BARE_POINT
-    return min(proven) if len(proven) == 1 and proven != {delimiter} else UNKNOWN

@@ -1,57 +1,214 @@
-"""Text tables. Python's csv module splits them, and NumPy converts their numbers."""
+"""Text tables, read through once to count their rows, or in shares that need no count."""
 
-import contextlib
-import decimal
-import math
+import functools
+import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from eagerly_core import dtypes
 from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import InvalidArgumentError
-from eagerly_core.formats import numerals
-from eagerly_core.formats.casts import cast, rounded
-from eagerly_core.formats.csv_layout import Layout, batches, find_layout, plain_blocks
-from eagerly_core.formats.csv_text import Record
-from eagerly_core.formats.source import Options, Source, Sources
+from eagerly_core.formats import csv_text
+from eagerly_core.formats.csv_cells import TextCells, decimal_mark
+from eagerly_core.formats.csv_layout import find_layout
+from eagerly_core.formats.csv_text import Block, Record, quoted
+from eagerly_core.formats.source import Cells, Options, Source, Table
 from eagerly_core.fs import Reader, Stat, Writer
 from eagerly_core.runtime import Runtime
 
-_SIMPLE = {mark: re.compile(rf"[-+0-9eE {mark}]*") for mark in (".", ",", "")}
+_TOTAL = re.compile(r"(grand |sub-?)?(totals?|totale|totaal|sum|summe|somme|suma|gesamt):?", re.IGNORECASE)
 _BARE_NAME = re.compile(r'[^",;|\t\r\n]+')
 _WRITTEN_CELLS = 30_000
-_EXACT_INTEGERS = 2**53  # float64 holds all that are smaller.
+_AHEAD = 2
 
-# Finding a layout reads the whole file, so those of large files are kept.
-_layouts: dict[tuple[str, Stat, Options], Layout] = {}
-_LAYOUTS_KEPT = 64
-_LARGE = 1 << 20
-
-
-def open_csv(reader: Reader, options: Options) -> Sources:
-    return {"": lambda: _Table(reader, options)}
+# Counting rows reads the whole file, so the results for large files are kept.
+_surveys: dict[tuple[str, Stat, Options], tuple[int, range]] = {}
+_SURVEYS_KEPT = 64
 
 
-class _Table(Source):
+class _Batch(NamedTuple):
+    """Some of the rows of a block of text. A row of another width than the table's ends in nulls."""
+
+    block: Block
+    columns: list[Any]
+    rows: range
+
+    def column(self, at: int) -> Any:
+        return self.columns[at][self.rows.start : self.rows.stop]
+
+
+class TextTable(Table):
     def __init__(self, reader: Reader, options: Options) -> None:
-        self._reader = reader
-        self._missing = options.missing
-        self._exact = options.dtype is None
+        self._reader, self._options = reader, options
+        self._layout = layout = find_layout(reader, options)
+        self.names = layout.names or ("",) * layout.width
+
+    def share(self, span: range, columns: Sequence[int]) -> Iterator[Sequence[Cells]]:
+        reader, layout = self._reader, self._layout
+        # Only where a byte of 10 always ends a line, and a row means the same wherever it stands.
+        can_cut = layout.top_bytes is not None and layout.width > 1 and not self._options.skip_footer
+        start, stop = (self._cut(at) if can_cut else at and reader.size for at in (span.start, span.stop))
+        last = max((at for at, name in enumerate(self.names) if name), default=layout.width - 1)
+        for batch in self.batches(range(start, stop)) if start < stop else ():
+            self.check_widths(batch, max(last, *columns))
+            yield [self._cells(batch, [at], fills_gaps=True) for at in columns]
+
+    def _cut(self, offset: int) -> int:
+        """Where the next line starts. The title and the header stay with the start of the file."""
+        reader, offset = self._reader, offset and max(offset, self._layout.top_bytes or 0)
+        while 0 < offset < reader.size:
+            piece = reader.read_at(offset, min(1 << 16, reader.size - offset))
+            if b"\n" in piece:
+                return offset + piece.index(b"\n") + 1
+            offset += len(piece)
+        return min(offset, reader.size)
+
+    def batches(self, span: range | None = None) -> Iterator[_Batch]:
+        """The rows of data, without the footer."""
+        footer, held = self._options.skip_footer, list[_Batch]()
+        for batch in self._split_ahead(span):
+            held += [batch] * bool(batch.rows)
+            while sum(len(batch.rows) for batch in held[1:]) > (footer or 0):
+                yield held.pop(0)
+        left = sum(len(batch.rows) for batch in held) - (footer or 0)
+        if footer is None and held:
+            self._check_not_a_total(held[-1])
+        for batch in held:
+            if left > 0:
+                yield batch._replace(rows=batch.rows[:left])
+            left -= len(batch.rows)
+
+    def _blocks(self, span: range | None = None) -> Iterator[Block]:
+        layout = self._layout
+        size = csv_text.BLOCK * min(1 + layout.width // 128, 8)  # Each column of a block has a fixed cost.
+        with csv_text.decoded(self._reader, self._options.encoding, span) as text:
+            yield from csv_text.blocks(text, layout.delimiter, 0 if span and span.start else layout.skipped, size)
+
+    def _split_ahead(self, span: range | None) -> Iterator[_Batch]:
+        """Other threads split the next blocks while the caller converts one."""
+        with ThreadPoolExecutor(_AHEAD, "eagerly-csv") as pool:
+            coming = []
+            for block in self._blocks(span):
+                coming.append(pool.submit(self._split, block))
+                if len(coming) > _AHEAD:
+                    yield coming.pop(0).result()
+            yield from (each.result() for each in coming)
+
+    def _split(self, block: Block) -> _Batch:
+        width = self._layout.width
+        if (columns := csv_text.full_columns(block, self._layout.delimiter, width)) is None:
+            rows = [self._fitted(record.cells) for record in self._records(block)]
+            columns = [pa.array([row[at] for row in rows], pa.string()) for at in range(width)]
+        return _Batch(block, columns, range(len(columns[0])))
+
+    def _records(self, block: Block) -> Iterator[Record]:
+        """Leaves out comments, and the empty records that are not rows of missing values."""
+        width, keeps_gaps, blanks = self._layout.width, self._options.keeps_gaps, list[Record]()
+        for record in csv_text.records(self._reader.path, block, self._layout.delimiter):
+            count = len(record.cells)
+            if not record.is_empty:
+                is_row = count >= width or not record.cells[0].startswith("# ")
+            elif width == 1 == count:
+                is_row = record.starts_with_quote  # pandas writes `""` for a row of one missing value.
+            else:
+                is_row = keeps_gaps and count >= width
+            if is_row:
+                yield from (*blanks, record)
+                blanks.clear()
+            elif keeps_gaps and width == 1 and not count:  # An empty cell, unless the file ends here.
+                blanks.append(record._replace(cells=[""]))
+
+    def _fitted(self, cells: list[str]) -> list[str | None]:
+        width = self._layout.width
+        return [*([] if any(map(str.strip, cells[width:])) else cells), *[None] * width][:width]
+
+    def _record(self, batch: _Batch, row: int) -> Record:
+        return next(itertools.islice(self._records(batch.block), batch.rows[row], None))
+
+    def _check_not_a_total(self, batch: _Batch) -> None:
+        cells = [(column[-1].as_py() or "").strip() for column in batch.columns]
+        column, label = next(((at, cell) for at, cell in enumerate(cells) if cell), (0, ""))
+        if _TOTAL.fullmatch(label):
+            raise InvalidArgumentError(
+                f"{self._reader.path}, row {self._record(batch, -1).row}, column {column + 1}: {label!r} may start a "
+                "row of totals; pass skip_footer=1 to leave it out, or skip_footer=0 if it is data"
+            )
+
+    def check_widths(self, batch: _Batch, last: int) -> None:
+        if (cells := batch.column(last)).null_count:
+            row, found, _ = self._record(batch, pc.index(cells.is_null(), True).as_py())
+            raise InvalidArgumentError(
+                f"{self._reader.path}, row {row}, column {min(len(found), self._layout.width) + 1}: the row has "
+                f"{len(found)} cells, but the table has {self._layout.width}; mend it, leave it out with rows=, "
+                f"skip_rows= or skip_footer=, or pass delimiter= if that is not {self._layout.delimiter!r}"
+            )
+
+    @functools.cached_property
+    def _mark(self) -> str:
+        """The file's first block decides, so that every range of rows is read alike."""
+        if self._options.decimal:
+            return self._options.decimal
+        return decimal_mark(pa.concat_arrays(self._split(next(self._blocks())).columns), self._layout.delimiter)
+
+    def _cells(self, batch: _Batch, columns: Sequence[int], fills_gaps: bool = False) -> TextCells:
+        """The cells of these columns, one column after another."""
+
+        def where(index: Sequence[int]) -> str:
+            column, row = divmod(index[0], len(batch.rows))
+            at = columns[column]
+            name = f" ({self.names[at]!r:.80})" if self.names[at] else ""
+            return f"{self._reader.path}, row {self._record(batch, row).row}, column {at + 1}{name}"
+
+        cells = pa.concat_arrays(map(batch.column, columns))
+        return TextCells(cells, where, self._options.missing, fills_gaps, self._mark)
+
+    def matrix(self, batch: _Batch, columns: Sequence[int], dtype: DType) -> Array:
+        exact = self._options.dtype is None
+        try:
+            return self._cells(batch, columns).read(dtype, exact).reshape(len(columns), -1).T
+        except InvalidArgumentError:  # One by one, the error is about the first column that has any.
+            return np.stack([self._cells(batch, [at]).read(dtype, exact) for at in columns], axis=1)
+
+    def survey(self) -> tuple[int, range]:
+        """The number of rows, and the columns without any empty margins."""
+        reader, options = self._reader, self._options
         key = (reader.path, reader.stat, options._replace(missing=0 if options.keeps_gaps else None, dtype=None))
-        self._layout = _layouts.get(key) or find_layout(reader, options)
-        if reader.size > _LARGE and reader.stat.version:
-            if len(_layouts) >= _LAYOUTS_KEPT:
-                _layouts.clear()
-            _layouts[key] = self._layout
-        self.shape = (self._layout.rows, len(self._layout.columns))
-        self.names = self._layout.names
+        if found := _surveys.get(key):
+            return found
+        rows, used = 0, [bool(name) or options.keeps_gaps for name in self.names]
+        for batch in self.batches():
+            rows += len(batch.rows)
+            for at, is_used in enumerate(used):
+                used[at] = is_used or bool(pc.match_substring_regex(batch.column(at), r"\S").true_count)
+        filled = [at for at, is_used in enumerate(used) if is_used] or [0]
+        found = rows, range(filled[0], filled[-1] + 1)
+        if reader.size > csv_text.BLOCK and reader.stat.version:
+            if len(_surveys) >= _SURVEYS_KEPT:
+                _surveys.clear()
+            _surveys[key] = found
+        return found
+
+
+class TextMatrix(Source):
+    """A text table as one array."""
+
+    def __init__(self, reader: Reader, options: Options) -> None:
+        self._path = reader.path
+        self._table = table = TextTable(reader, options)
+        rows, self._kept = table.survey()
+        self.shape = (rows, len(self._kept))
+        self.names = tuple(table.names[at] for at in self._kept) if any(table.names) else None
 
     def dtype(self, columns: Sequence[int] | None) -> DType:
-        if columns is not None and self.names is None and (margin := self._layout.columns[0]):
+        if columns is not None and self.names is None and (margin := self._kept[0]):
             raise InvalidArgumentError(
-                f"{self._reader.path}: column {margin} is empty, so it is unclear where positions count from; "
+                f"{self._path}: column {margin} is empty, so it is unclear where positions count from; "
                 "pass missing= to count it, or load all the columns"
             )
         return dtypes.float64
@@ -59,92 +216,19 @@ class _Table(Source):
     def blocks(
         self, start: int, stop: int, columns: Sequence[int] | None, dtype: DType, runtime: Runtime
     ) -> Iterator[Array]:
-        chosen = range(self.shape[1]) if columns is None else columns
-        if self._layout.is_plain and dtype in dtypes.FLOAT:
-            # A number that the dtype cannot hold is met again below, where its row is known.
-            with contextlib.suppress(ValueError):
-                for block in plain_blocks(self._reader, self._layout, self._layout.marks[0], start, stop):
-                    if self._exact and (abs(block[:, chosen]) >= _EXACT_INTEGERS).any():
-                        raise ValueError("an integer may have been rounded")
-                    yield cast(block[:, chosen], dtype, str)
-                    start += len(block)
+        chosen, done = self._kept if columns is None else [self._kept[at] for at in columns], 0
+        for batch in self._table.batches():
+            part = batch._replace(rows=batch.rows[max(0, start - done) : stop - done])
+            if part.rows:
+                self._table.check_widths(part, self._kept[-1])
+                yield self._table.matrix(part, chosen, dtype)
+            if (done := done + len(batch.rows)) >= stop:
                 return
-        for batch in batches(self._reader, self._layout, start, stop):
-            self._check_widths(batch)
-            yield np.stack([self._column(batch, column, dtype) for column in chosen], axis=1)
-
-    def _check_widths(self, batch: Sequence[Record]) -> None:
-        layout = self._layout
-        for row, cells, _ in batch:
-            if len(cells) != layout.width and (
-                len(cells) <= layout.columns[-1] or any(map(str.strip, cells[layout.width :]))
-            ):
-                raise InvalidArgumentError(
-                    f"{self._reader.path}, row {row}, column {min(len(cells), layout.width) + 1}: the row has "
-                    f"{len(cells)} cells, but the table has {layout.width}; mend it, leave it out with rows=, "
-                    f"skip_rows= or skip_footer=, or pass delimiter= if that is not {layout.delimiter!r}"
-                )
-
-    def _column(self, batch: Sequence[Record], column: int, dtype: DType) -> Array:
-        at, mark = self._layout.columns[column], self._layout.marks[column]
-        cells = [record.cells[at] for record in batch]
-        name = f" ({self.names[column]!r:.80})" if self.names else ""
-
-        def where(index: Sequence[int]) -> str:
-            return f"{self._reader.path}, row {batch[index[0]].row}, column {at + 1}{name}"
-
-        if dtype == dtypes.string:
-            return dtypes.to_array(cells, dtype)
-        wide = dtypes.float64 if dtype in dtypes.INEXACT else dtypes.uint64 if dtype.kind == "u" else dtypes.int64
-        values = _simple_numbers(cells, mark, wide)
-        if values is None or (self._exact and (abs(values) >= _EXACT_INTEGERS).any()):
-            values = np.array([self._number(cell, mark, wide, where, row) for row, cell in enumerate(cells)], wide)
-        return cast(values, dtype, where)
-
-    def _number(self, cell: str, mark: str, wide: DType, where: Callable[[Sequence[int]], str], row: int) -> float:
-        cell = cell.strip()
-        text = numerals.plain(cell, mark)
-        if text is None and cell.lower() in numerals.MISSING and self._missing is not None:
-            text = str(self._missing)
-        if text is None:
-            raise InvalidArgumentError(f"{where([row])}: {_why_not_a_number(cell)}")
-        if wide == dtypes.float64:
-            if math.isinf(value := float(text)) and "inf" not in text.lower():
-                raise InvalidArgumentError(f"{where([row])}: {cell:.80} is too large for any dtype")
-            if self._exact and text.lstrip("+-").isdigit() and int(text) != value:
-                raise rounded(where([row]), text, wide)
-            return value
-        exact, limits = decimal.Decimal(text), np.iinfo(wide)
-        if exact.is_finite() and limits.min <= exact <= limits.max and exact == int(exact):
-            return int(exact)
-        raise InvalidArgumentError(f"{where([row])}: {text:.80} does not fit an integer dtype; pass a float as dtype=")
-
-
-def _simple_numbers(cells: list[str], mark: str, wide: DType) -> Array | None:
-    """The cells' values at once, if all are digits with at most this decimal mark."""
-    if not _SIMPLE[mark[:1]].fullmatch("".join(cells)):
-        return None
-    try:
-        values = np.array([cell.replace(",", ".") for cell in cells] if mark == "," else cells, wide)
-    except (ValueError, OverflowError):
-        return None
-    return values if np.isfinite(values).all() else None
-
-
-def _why_not_a_number(cell: str) -> str:
-    if cell.lower() in numerals.MISSING:
-        return f"{cell!r} holds no number; pass missing= with the one that stands for none, such as float('nan')"
-    if numerals.is_number(cell):
-        return f"the value of {cell!r:.80} depends on the decimal mark; pass the right one: decimal='.' or decimal=','"
-    return (
-        f"{cell!r:.80} is not a number; choose other columns with columns=, leave the row out with rows= or "
-        "skip_rows=, or pass dtype='string'"
-    )
 
 
 def write_csv(writer: Writer, columns: Mapping[str, Array], *, header: bool, delimiter: str) -> None:
     if header:
-        names = [name if _BARE_NAME.fullmatch(name) else _quoted(name) for name in columns]
+        names = [name if _BARE_NAME.fullmatch(name) else quoted(name) for name in columns]
         writer.write(f"{delimiter.join(names)}\n".encode())
     step = max(1, _WRITTEN_CELLS // len(columns))
     for start in range(0, max(1, len(next(iter(columns.values())))), step):
@@ -152,16 +236,14 @@ def write_csv(writer: Writer, columns: Mapping[str, Array], *, header: bool, del
         writer.write("".join(f"{delimiter.join(row)}\n" for row in rows).encode())
 
 
-def _quoted(text: str) -> str:
-    """Python's writer leaves text bare that would not read back, such as a lone \\r or a leading space."""
-    return '"' + text.replace('"', '""') + '"'
-
-
 def _spelled(values: Array) -> list[str]:
     """The shortest text that reads back as the same values."""
-    if values.dtype in dtypes.COMPLEX:
-        raise InvalidArgumentError("a text table cannot hold complex numbers; save them as .npy")
+    if values.dtype in dtypes.COMPLEX | dtypes.TIMEDELTA:
+        raise InvalidArgumentError("a text table cannot hold complex numbers or durations; save them as .npy")
+    if values.dtype in dtypes.DATETIME and np.datetime_data(values.dtype)[0] in "YM":
+        values = values.astype("M8[D]")
     if values.dtype == dtypes.string:
-        return [_quoted(value.decode()) for value in values]
+        # Python's writer leaves text bare that would not read back, such as a lone \r or a leading space.
+        return [quoted(value.decode()) for value in values]
     spelled_as = {dtypes.bool_: dtypes.uint8, dtypes.bfloat16: dtypes.float32}.get(values.dtype, values.dtype)
     return list(values.astype(spelled_as).astype(str).tolist())

@@ -1,6 +1,8 @@
-"""From the bytes of a text table to its records. Python's libraries decode the text and split it."""
+"""From the bytes of a text table to its cells, a block of rows at a time.
 
-import collections
+pyarrow splits a block. It cannot skip or place odd rows, so Python's csv module splits a block that has any.
+"""
+
 import contextlib
 import gzip
 import importlib.util
@@ -8,32 +10,35 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
 from eagerly_core.errors import InvalidArgumentError
-from eagerly_core.formats.numerals import is_number
 from eagerly_core.fs import Reader
 
-_LONGEST_LINE = 16 << 20
-_DELIMITERS = "\t;|,"  # A tie goes to the earlier, as a comma may well be a decimal mark beside the others.
-_TABBED_CELL = re.compile(r'\t *(?:"((?:[^"]++|"")*+)" *(?=\t|$)|([^\t]*))')  # Quoted, or else bare.
+BLOCK = 1 << 20  # Characters.
+_LONGEST = 16 << 20  # Of a line or a cell.
+# Many programs write tab-separated text without quoting. So there, a quote that encloses no whole cell is text.
+_STRAY_QUOTE = re.compile(r'(?<![^\t\r\n]) *(?:"(?:[^"]++|"")*+" *(?=[\t\r\n])|("[^\t\r\n]*))')
+
+# A second copy of the csv module's parser, since its limit on a cell holds for all who use that copy.
+_spec: Any = importlib.util.find_spec("_csv")
+_spec.loader.exec_module(_csv := importlib.util.module_from_spec(_spec))
+_csv.field_size_limit(_LONGEST)
 
 
-def _own_csv_module() -> Any:
-    """A second copy of the csv module's parser, since its limit on a cell holds for all who use that copy."""
-    spec = importlib.util.find_spec("_csv")
-    assert spec is not None and spec.loader is not None
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    module.field_size_limit(_LONGEST_LINE)
-    return module
-
-
-_csv = _own_csv_module()
+class Block(NamedTuple):
+    row: int  # The number of its first line, counted from 1 as editors and spreadsheets do.
+    text: str
+    is_oddly_quoted: bool = False  # Whether a cell starts with a space or a quote, and is not just a quoted one.
 
 
 class Record(NamedTuple):
-    row: int  # The line on which it starts, counted from 1 as editors and spreadsheets do.
+    row: int  # The line on which it starts.
     cells: list[str]
     starts_with_quote: bool
 
@@ -42,80 +47,120 @@ class Record(NamedTuple):
         return not any(map(str.strip, self.cells))
 
 
-def lines(reader: Reader, encoding: str | None) -> Generator[str, None, None]:
-    """With their own line ends, which may be part of a quoted cell. With no `encoding`, it is UTF-8, -16 or -32."""
-    reader.seek(0)
-    buffered = io.BufferedReader(reader, 1 << 20)
-    content: Any = gzip.GzipFile(fileobj=buffered) if buffered.peek(2).startswith(b"\x1f\x8b") else buffered
-    text = io.TextIOWrapper(content, encoding or json.detect_encoding(content.peek(4)), newline="")
-    try:
-        while line := text.readline(_LONGEST_LINE):
-            if len(line) == _LONGEST_LINE or "\0" in line or line.startswith("PK\x03"):
-                raise UnicodeError("it holds binary data, or has no line ends")
-            yield line
-    except UnicodeError as error:
-        raise InvalidArgumentError(
-            f"{reader.path} is not text in {text.encoding} ({error}); pass its encoding=, such as 'cp1252' for a file "
-            "from Windows. A spreadsheet must first be exported as CSV, and any other kind of file needs its format="
-        ) from None
-    finally:
-        if not reader.closed:
-            buffered.detach()  # Or it would close the reader.
+class _Window(io.RawIOBase):
+    """Some of a file's bytes, as a stream."""
+
+    def __init__(self, reader: Reader, span: range) -> None:
+        self._reader, self._left = reader, span
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any, /) -> int:
+        target = memoryview(buffer)[: len(self._left)]
+        self._reader.read_into(self._left.start, target)
+        self._left = self._left[len(target) :]
+        return len(target)
 
 
-def records(path: str, text: Iterable[str], delimiter: str, skipped: int) -> Iterator[Record]:
-    """The records after `skipped` lines. A blank line has no cells.
-
-    Many programs write tab-separated text without quoting. So there, a quote that encloses no whole cell is text.
-    """
-    unread = itertools.islice(text, skipped, None)
-    taken: list[str] = []  # The lines of the record that is being read.
-    put_back = collections.deque[str]()
-
-    def feed() -> Iterator[str]:
-        while (line := put_back.popleft() if put_back else next(unread, None)) is not None:
-            if not taken:
-                line = line.lstrip("\ufeff\x1a")  # A byte-order mark where files were joined, or DOS's end of file.
-            taken.append(line.replace("\t", " ").strip() if delimiter == " " else line)
-            yield taken[-1]
-
-    row = skipped + 1
-    while True:
+@contextlib.contextmanager
+def decoded(reader: Reader, encoding: str | None, span: range | None = None) -> Iterator[io.TextIOWrapper]:
+    """The text, with its own line ends. With no `encoding`, it is UTF-8, -16 or -32."""
+    content: Any = io.BufferedReader(_Window(reader, range(reader.size) if span is None else span), BLOCK)
+    if content.peek(2).startswith(b"\x1f\x8b"):
+        content = gzip.GzipFile(fileobj=content)
+    with io.TextIOWrapper(content, encoding or json.detect_encoding(content.peek(4)), newline="") as text:
         try:
-            for cells in _csv.reader(feed(), delimiter=delimiter, skipinitialspace=True, strict=delimiter == "\t"):
-                if len(taken) > 1:  # Only a strict reader notices a stray quote that has swallowed the rows after it.
-                    next(_csv.reader(taken, delimiter=delimiter, skipinitialspace=True, strict=True))
-                yield Record(row, cells, taken[0].startswith('"'))
-                row += len(taken)
-                taken.clear()
-            return
-        except _csv.Error as error:
-            if delimiter != "\t" or (len(taken) > 1 and "\t" not in taken[0]):
-                raise InvalidArgumentError(
-                    f"{path}, row {row}: a quote is not closed or not followed by {delimiter!r}, or a cell is too long "
-                    f"({error}); mend the row, or pass the right delimiter= or skip_rows="
-                ) from None
-        found = _TABBED_CELL.findall("\t" + taken[0].rstrip("\r\n"))
-        yield Record(row, [bare or quoted.replace('""', '"') for quoted, bare in found], bool(found[0][0]))
-        row += 1
-        put_back.extendleft(reversed(taken[1:]))
-        taken.clear()
+            yield text
+        except UnicodeError as error:
+            raise InvalidArgumentError(
+                f"{reader.path} is not text in {text.encoding} ({error}); pass its encoding=, such as 'cp1252' for a "
+                "file from Windows. A spreadsheet must first be exported as CSV, and any other file needs its format="
+            ) from None
 
 
-def likely_delimiter(sample: list[str]) -> str:
-    """The delimiter that gives the most rows of one width. Text is full of spaces, so those come last."""
+def read_lines(text: io.TextIOWrapper, size: int) -> str:
+    """About `size` characters, up to the end of a line that is not blank."""
+    parts = [text.read(size), text.readline(_LONGEST)]
+    while parts[-1].isspace():
+        parts.append(text.readline(_LONGEST))
+    lines = "".join(parts)
+    if len(parts[-1]) == _LONGEST or "\0" in lines or lines.startswith("PK\x03"):
+        raise UnicodeError("it holds binary data, or has no line ends")
+    return lines if not lines or lines.endswith(("\n", "\r")) else lines + "\n"
 
-    def rows_alike(delimiter: str) -> int:
-        widths = collections.Counter[int]()
-        split = _csv.reader(
-            map(str.strip if delimiter == " " else str, sample), delimiter=delimiter, skipinitialspace=True
+
+def _matches(text: str, pattern: str) -> bool:
+    """By pyarrow's regular expressions, which scan many times faster than Python's."""
+    return bool(pc.match_substring_regex(pa.array([text]), pattern)[0].as_py())
+
+
+def blocks(text: io.TextIOWrapper, delimiter: str, skipped: int, size: int) -> Iterator[Block]:
+    """The text after `skipped` lines, cut between rows about every `size` characters."""
+    row = 1 + sum(1 for _ in itertools.islice(iter(lambda: text.readline(_LONGEST), ""), skipped))
+    ends = rf"\x{ord(delimiter):02x}\r\n"
+    well_quoted = rf'^(?:(?:"(?:[^"]|"")*"|[^" {ends}][^{ends}]*|)[{ends}])*$'
+    ends_in_quotes = rf'(?:^|[{ends}]) *"(?:[^"]|"")*$'
+    while lines := read_lines(text, size):
+        while (is_odd := '"' in lines and not _matches(lines, well_quoted)) and _matches(lines, ends_in_quotes):
+            if len(lines) > _LONGEST + size or not (more := read_lines(text, BLOCK)):
+                break
+            lines += more
+        yield Block(row, lines, is_odd)
+        row += lines.count("\n") + (lines.count("\r") - lines.count("\r\n") if "\r" in lines else 0)
+
+
+def records(path: str, block: Block, delimiter: str) -> Iterator[Record]:
+    """A blank line is a record with no cells."""
+    row, text, _ = block
+    if delimiter == "\t":
+        text = _STRAY_QUOTE.sub(lambda cell: quoted(cell[1]) if cell[1] else cell[0].strip(" "), text)
+    # A byte-order mark is left where files were joined, and DOS ends a file with Ctrl-Z.
+    lines = [line.lstrip("\ufeff\x1a") for line in io.StringIO(text, newline="")]
+    if delimiter == " ":
+        lines = [line.replace("\t", " ").strip() + "\n" for line in lines]
+    lines.append("\n")  # So that a quote left open takes more than one line.
+    split, done = _csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 0
+    try:
+        for cells in split:
+            if split.line_num > done + 1:  # Only a strict reader notices a stray quote that has swallowed rows.
+                next(_csv.reader(lines[done : split.line_num], split.dialect, strict=True))
+            yield Record(row + done, cells, lines[done].startswith('"'))
+            done = split.line_num
+    except _csv.Error as error:
+        raise InvalidArgumentError(
+            f"{path}, row {row + done}: a quote is not closed or not followed by {delimiter!r}, or a cell is too long "
+            f"({error}); mend the row, or pass the right delimiter= or skip_rows="
+        ) from None
+
+
+def full_columns(block: Block, delimiter: str, width: int) -> list[Any] | None:
+    """The cells as pyarrow arrays of text, unless some row is empty, oddly quoted or of another width."""
+    text, has_quotes = block.text, '"' in block.text
+    if block.is_oddly_quoted or "\x1a" in text or (has_quotes and delimiter == " "):
+        return None
+    if delimiter == " ":
+        text = "\n".join(map(" ".join, map(str.split, io.StringIO(text, newline="")))) + "\n"
+    content, names = text.encode(), list(map(str, range(width)))
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.py_buffer(content),
+            pyarrow.csv.ReadOptions(use_threads=False, block_size=len(content) + 1, column_names=names),
+            pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=width > 1),
+            pyarrow.csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, pa.string())),
         )
-        if delimiter == "\t":
-            split = (record.cells for record in records("", sample, delimiter, 0))
-        with contextlib.suppress(_csv.Error, InvalidArgumentError):
-            widths.update(len(cells) for cells in split if len(cells) > 1)
-        return max(widths.values(), default=0)
+    except pa.ArrowInvalid:
+        return None
+    columns = [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
+    if not has_quotes and " " in text:
+        columns = [pc.ascii_ltrim(column, " ") for column in columns]
+    blank = True
+    for column in columns:
+        blank = pc.and_(pc.equal(pc.utf8_trim_whitespace(column), ""), blank)
+        if not blank.true_count:
+            return columns
+    return None
 
-    best = max(_DELIMITERS, key=rows_alike)
-    has_numbers = any(is_number(word) for line in sample[-1:] for word in line.split()[1:])
-    return " " if has_numbers and 2 * rows_alike(best) < len(sample) and rows_alike(" ") > rows_alike(best) else best
+
+def quoted(text: str) -> str:
+    return '"' + text.replace('"', '""') + '"'

@@ -2,18 +2,17 @@
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from eagerly_core import fs
 from eagerly_core.dtypes import Array
-from eagerly_core.errors import InvalidArgumentError, NotFoundError
-from eagerly_core.formats.csv_table import open_csv, write_csv
+from eagerly_core.errors import AbortedError, InvalidArgumentError, NotFoundError
 from eagerly_core.formats.npy import open_npy, open_npz, write_npy, write_npz
-from eagerly_core.formats.parquet import open_parquet, write_parquet
 from eagerly_core.formats.safetensors import open_safetensors, write_safetensors
 from eagerly_core.formats.selection import listed
-from eagerly_core.formats.source import Options, Source, Sources, parsing
+from eagerly_core.formats.source import Options, Source, Sources, Table, parsing
 from eagerly_core.runtime import Runtime
 
 
@@ -25,13 +24,24 @@ class _Format(NamedTuple):
     options: tuple[str, ...] = ()
 
 
+def _later(module: str, name: str) -> Callable[..., Any]:
+    """A function of a module that needs pyarrow, whose import takes time and memory that other formats do without."""
+    return lambda *args, **named: getattr(importlib.import_module(f"{__package__}.{module}"), name)(*args, **named)
+
+
+def _only_array(source: Callable[[fs.Reader, Options], Source]) -> Callable[[fs.Reader, Options], Sources]:
+    return lambda reader, options: {"": lambda: source(reader, options)}
+
+
+_open_parquet = _only_array(_later("parquet", "ParquetTable"))
+_open_csv, _write_csv = _only_array(_later("csv_table", "TextMatrix")), _later("csv_table", "write_csv")
 _FORMATS = {
     "npy": _Format("an npy", open_npy, write_npy, "one"),
     "npz": _Format("an npz", open_npz, write_npz, "keyed"),
     "safetensors": _Format("a safetensors", open_safetensors, write_safetensors, "keyed"),
-    "parquet": _Format("a Parquet", open_parquet, write_parquet, "table", ("missing",)),
-    "csv": _Format("a CSV", open_csv, functools.partial(write_csv, delimiter=","), "table", Options._fields),
-    "tsv": _Format("a TSV", open_csv, functools.partial(write_csv, delimiter="\t"), "table", Options._fields),
+    "parquet": _Format("a Parquet", _open_parquet, _later("parquet", "write_parquet"), "table", ("missing",)),
+    "csv": _Format("a CSV", _open_csv, functools.partial(_write_csv, delimiter=","), "table", Options._fields),
+    "tsv": _Format("a TSV", _open_csv, functools.partial(_write_csv, delimiter="\t"), "table", Options._fields),
 }
 _EXTENSIONS = {"pq": "parquet", "txt": "csv", "tab": "tsv"}
 
@@ -46,19 +56,36 @@ def _format_of(path: str, given: str | None) -> _Format:
 
 
 @contextlib.contextmanager
-def open_arrays(runtime: Runtime, path: str, request: Mapping[str, Any]) -> Iterator[Sources]:
-    options, dtype = request["options"], request.get("selection", {}).get("dtype")
+def _opened(runtime: Runtime, path: str, request: Mapping[str, Any]) -> Iterator[tuple[fs.Reader, _Format]]:
     with fs.Files(runtime.host.allowed_paths).open(path) as reader:
         reader._before_read = runtime.check_cancelled
-        inner = path[:-3] if path.lower().endswith((".csv.gz", ".tsv.gz", ".txt.gz")) else path
+        inner = path[:-3] if path.lower().endswith((".csv.gz", ".tsv.gz", ".tab.gz", ".txt.gz")) else path
         found = _format_of(inner, request["format"])
-        for name in options.keys() - found.options:
+        for name in request["options"].keys() - found.options:
             raise InvalidArgumentError(f"{name}= does not apply to {path}, which is {found.described} file")
         try:
             with parsing(reader.path, found.described):
-                yield found.open(reader, Options(**options, dtype=dtype))
+                yield reader, found
         finally:
             reader.check_unchanged()  # If it did change, that is also the reason for any other error.
+
+
+@contextlib.contextmanager
+def open_arrays(runtime: Runtime, path: str, request: Mapping[str, Any]) -> Iterator[Sources]:
+    with _opened(runtime, path, request) as (reader, found):
+        yield found.open(reader, Options(**request["options"], dtype=request.get("selection", {}).get("dtype")))
+
+
+@contextlib.contextmanager
+def open_table(runtime: Runtime, path: str, request: Mapping[str, Any], size: int) -> Iterator[Table]:
+    """`size` is the one by which the file was shared out."""
+    with _opened(runtime, path, request) as (reader, found):
+        if found.holds != "table":
+            raise InvalidArgumentError(f"{path} is {found.described} file, not a table; open it with eg.io.load")
+        if reader.size != size:
+            raise AbortedError(f"{path} has changed, or is not the same file on every worker; load it again")
+        table = _later("parquet", "ParquetTable") if found is _FORMATS["parquet"] else _later("csv_table", "TextTable")
+        yield table(reader, Options(**request["options"]))
 
 
 def find(path: str, sources: Sources, key: str | None) -> Source:

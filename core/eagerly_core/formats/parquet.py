@@ -1,41 +1,38 @@
 """Parquet tables, by pyarrow. Only the row groups and columns that were asked for are read."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from eagerly_core import dtypes
 from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import InvalidArgumentError
-from eagerly_core.extras import require
 from eagerly_core.formats.casts import cast, cast_decimals
-from eagerly_core.formats.source import BLOCK, Options, Source, Sources
+from eagerly_core.formats.source import BLOCK, Cells, Options, Source, Table
 from eagerly_core.fs import Reader, Writer
 from eagerly_core.runtime import Runtime
 
 _ROW_GROUP_BYTES = 32 << 20
 _READ_BUFFER = 64 << 10  # For each column. Without it pyarrow reads a row group's whole column at once.
+_WRITTEN_AS: dict[DType, Any] = {
+    **{np.dtype(f"M8[{unit}]"): "M8[D]" for unit in "YMW"},
+    **{np.dtype(f"M8[{unit}]"): "M8[s]" for unit in "hm"},
+    **{np.dtype(f"m8[{unit}]"): "m8[s]" for unit in "WDhm"},
+}
 
 
-def _arrow(module: str = "pyarrow") -> Any:
-    return require(module, "Parquet files", extra="io")
-
-
-def open_parquet(reader: Reader, options: Options) -> Sources:
-    return {"": lambda: _Table(reader, options)}
-
-
-class _Table(Source):
+class ParquetTable(Source, Table):
     names: tuple[str, ...]
 
     def __init__(self, reader: Reader, options: Options) -> None:
-        self._path = reader.path
+        self._path, self._size = reader.path, reader.size
         self._missing = options.missing
         self._exact = options.dtype is None
-        self._file = _arrow("pyarrow.parquet").ParquetFile(
-            reader, buffer_size=_READ_BUFFER, pre_buffer=False, page_checksum_verification=True
-        )
+        self._file = pq.ParquetFile(reader, buffer_size=_READ_BUFFER, pre_buffer=False, page_checksum_verification=True)
         schema = self._file.schema_arrow
         # pandas stores an index that has no name as a column. It is no part of the data.
         self._fields = [field for field in schema if not field.name.startswith("__index_level_")]
@@ -43,17 +40,13 @@ class _Table(Source):
         self.shape = (self._file.metadata.num_rows, len(self.names))
 
     def _dtype_of(self, column: int) -> DType:
-        field, types = self._fields[column], _arrow().types
-        kind = field.type.value_type if types.is_dictionary(field.type) else field.type
-        if "string" in str(kind).split("<")[0] or "binary" in str(kind).split("<")[0]:
-            return dtypes.string
-        if types.is_decimal(kind) or types.is_null(kind):
-            return dtypes.float64
-        if not (types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)):
+        field = self._fields[column]
+        if (dtype := _dtype_for(field.type)) is None:
             raise InvalidArgumentError(
-                f"{self._path}, column {field.name!r} holds {kind}, which is not a number; choose others with columns="
+                f"{self._path}, column {field.name!r} holds {field.type}, which is not a number; "
+                "choose others with columns="
             )
-        return dtypes.as_dtype(kind.to_pandas_dtype())
+        return dtype
 
     def dtype(self, columns: Sequence[int] | None) -> DType:
         found = {self.names[at]: self._dtype_of(at) for at in (range(len(self.names)) if columns is None else columns)}
@@ -62,8 +55,13 @@ class _Table(Source):
             raise InvalidArgumentError(
                 f"{self._path}, column {text[0]!r} holds text, which is not a number; choose others with columns="
             )
+        times = [name for name, dtype in found.items() if dtype in dtypes.TIME]
+        if times and len({dtype.kind for dtype in found.values()}) > 1:
+            raise InvalidArgumentError(
+                f"{self._path}, column {times[0]!r} holds times, which are not numbers; choose others with columns="
+            )
         # A float such as NaN cannot stand for a missing integer.
-        filler = [self._missing] if isinstance(self._missing, float) and not text else []
+        filler = [self._missing] if isinstance(self._missing, float) and not text + times else []
         common = np.result_type(*found.values(), *filler) if found else dtypes.float64
         if common == dtypes.float64 and found and not filler and dtypes.FLOAT.isdisjoint(found.values()):
             # NumPy takes float64 for uint64 beside a signed dtype, though that holds neither.
@@ -80,58 +78,102 @@ class _Table(Source):
     def blocks(
         self, start: int, stop: int, columns: Sequence[int] | None, dtype: DType, runtime: Runtime
     ) -> Iterator[Array]:
-        names = self.names if columns is None else [self.names[column] for column in columns]
-        wanted, row = list(dict.fromkeys(names)), 0
-        batch_size = max(1, BLOCK // (8 * len(names)))
+        for batch in self._batches(start, stop, range(len(self.names)) if columns is None else columns):
+            yield np.stack([cells.read(dtype, self._exact) for cells in batch], axis=1)
+
+    def share(self, span: range, columns: Sequence[int]) -> Iterator[Sequence[Cells]]:
+        start, stop = (self.shape[0] * at // self._size for at in (span.start, span.stop))
+        for batch in self._batches(start, stop, columns):
+            yield [replace(cells, fills_gaps=True) for cells in batch]
+
+    def stated_kinds(self, columns: Sequence[int]) -> list[list[str]]:
+        return [[] if pa.types.is_null(self._fields[at].type) else [dtypes.name(self._dtype_of(at))] for at in columns]
+
+    def _batches(self, start: int, stop: int, columns: Sequence[int]) -> Iterator[Sequence[Cells]]:
+        wanted, row = list(dict.fromkeys(self.names[at] for at in columns)), 0
+        batch_size = max(1, BLOCK // (8 * len(columns)))
         for group in range(self._file.num_row_groups):
             first, row = row, row + self._file.metadata.row_group(group).num_rows
-            if row <= start:
+            if row <= start or first >= stop:
                 continue
             for batch in self._file.iter_batches(batch_size, [group], wanted, use_threads=False):
-                if first >= stop:
-                    return
                 low, high = max(first, start), min(first + len(batch), stop)
                 if low < high:
-                    part = batch.slice(low - first, high - low)
-                    yield np.stack([self._values(part.column(name), name, low, dtype) for name in names], axis=1)
-                first += len(batch)
-            if row >= stop:
-                return
+                    yield [self._cells(batch.slice(low - first, high - low), at, low) for at in columns]
+                if (first := first + len(batch)) >= stop:
+                    return
 
-    def _values(self, column: Any, name: str, first: int, dtype: DType) -> Array:
+    def _cells(self, batch: Any, column: int, first: int) -> Cells:
         def where(index: Sequence[int]) -> str:
             return f"{self._path}, row {first + index[0]}, column {name!r}"
 
-        absent = column.is_null().to_numpy(zero_copy_only=False)
-        if absent.any() and (self._missing is None or dtype == dtypes.string):
+        name = self.names[column]
+        return _TypedCells(batch.column(name), where, self._missing, False, self._dtype_of(column))
+
+
+@dataclass
+class _TypedCells(Cells):
+    stored: DType
+
+    def infer(self, so_far: DType | None) -> Array | None:
+        if pa.types.is_null(self.cells.type):
+            return None
+        if not self.cells.null_count or self.stored.kind in "OMm":
+            return self.read(self.stored, exact=True)
+        return self.read(np.result_type(self.stored, np.nan if self.missing is None else self.missing), exact=True)
+
+    def read(self, dtype: DType, exact: bool) -> Array:
+        cells = self.cells.dictionary_decode() if pa.types.is_dictionary(self.cells.type) else self.cells
+        absent = cells.is_null().to_numpy(zero_copy_only=False)
+        filler: Any = "NaT" if dtype in dtypes.TIME else self.missing
+        if dtype == dtypes.string:
+            filler = b"" if self.fills_gaps else None
+        elif filler is None and self.fills_gaps and dtype in dtypes.INEXACT:
+            filler = np.nan
+        if cells.null_count and filler is None:
             raise InvalidArgumentError(
-                f"{where([int(absent.argmax())])} has no value; pass missing= with the number that stands for none"
+                f"{self.where([int(absent.argmax())])} has no value; pass missing= with the number that stands for none"
             )
-        values = column.drop_null().to_numpy(zero_copy_only=False)
-        present = np.flatnonzero(~absent)
-        convert = cast
-        if values.dtype == object and self._dtype_of(self.names.index(name)) == dtypes.string:
-            values = dtypes.to_array(values, dtypes.string)
-        elif values.dtype == object:
-            convert = cast_decimals  # type: ignore[assignment]
-        values = convert(values, dtype, lambda index: where(present[list(index)].tolist()), self._exact)
+        if cells.null_count == len(cells):
+            values = np.empty(0, dtype)
+        else:
+            cells = cells.cast(pa.large_binary()) if self.stored == dtypes.string else cells
+            values = cells.drop_null().to_numpy(zero_copy_only=False)
+        convert = cast_decimals if pa.types.is_decimal(cells.type) else cast
+        values = convert(values, dtype, lambda index: self.where(np.flatnonzero(~absent)[list(index)].tolist()), exact)
         if not absent.any():
             return values
-        filled = np.full(len(column), cast(np.array(self._missing), dtype, lambda _: "missing=", self._exact))
-        filled[present] = values
+        is_number = dtype.kind not in "OMm"
+        filled = np.full(
+            len(cells), cast(np.array(filler), dtype, lambda _: "missing=", exact) if is_number else filler, dtype
+        )
+        filled[~absent] = values
         return filled
 
 
+def _dtype_for(kind: Any) -> DType | None:
+    kind, types = kind.value_type if pa.types.is_dictionary(kind) else kind, pa.types
+    if "string" in str(kind).split("<")[0] or "binary" in str(kind).split("<")[0]:
+        return dtypes.string
+    if types.is_decimal(kind) or types.is_null(kind):
+        return dtypes.float64
+    if types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind) or types.is_temporal(kind):
+        stored = pa.array([], kind).to_numpy(zero_copy_only=False).dtype
+        return None if stored.hasobject else dtypes.as_dtype(stored)  # A time of day has no dtype.
+    return None
+
+
 def write_parquet(writer: Writer, columns: Mapping[str, Array]) -> None:
-    arrow = _arrow()
     for name, column in columns.items():
-        if column.dtype in dtypes.COMPLEX or column.dtype == dtypes.bfloat16:
+        if column.dtype in dtypes.COMPLEX or column.dtype in (dtypes.bfloat16, "m8[Y]", "m8[M]"):
             raise InvalidArgumentError(f"Parquet has no {column.dtype}, which column {name!r} is; cast it, or use .npz")
-    types = {
-        name: arrow.binary() if c.dtype == object else arrow.from_numpy_dtype(c.dtype) for name, c in columns.items()
+    # Parquet counts time in days, or in seconds and less.
+    columns = {
+        name: column.astype(_WRITTEN_AS.get(column.dtype, column.dtype), copy=False) for name, column in columns.items()
     }
-    schema = arrow.schema(types)
+    types = {name: pa.binary() if c.dtype == object else pa.from_numpy_dtype(c.dtype) for name, c in columns.items()}
+    schema = pa.schema(types)
     step = max(1, _ROW_GROUP_BYTES // sum(column.itemsize for column in columns.values()))
-    with _arrow("pyarrow.parquet").ParquetWriter(writer, schema, write_page_checksum=True) as tables:
+    with pq.ParquetWriter(writer, schema, write_page_checksum=True) as tables:
         for start in range(0, len(next(iter(columns.values()))), step):
-            tables.write_table(arrow.table({name: c[start : start + step] for name, c in columns.items()}, schema))
+            tables.write_table(pa.table({name: c[start : start + step] for name, c in columns.items()}, schema))

@@ -37,7 +37,10 @@ def select(path: str, source: Source, rows: Any, columns: Any, dtype: str | None
     if isinstance(columns, dict):
         chosen = list(range(shape[1])[slice(*columns["slice"])])
     elif columns is not None:
-        chosen = [_position(path, source, each) for each in (columns if isinstance(columns, list) else [columns])]
+        chosen = [
+            position(path, source.names, shape[1], each)
+            for each in (columns if isinstance(columns, list) else [columns])
+        ]
     if chosen is not None:
         shape = (shape[0], *[len(chosen)] * isinstance(columns, list | dict), *shape[2:])
     found = source.dtype(chosen)
@@ -45,8 +48,7 @@ def select(path: str, source: Source, rows: Any, columns: Any, dtype: str | None
     return Selection(taken, chosen, shape, found if dtype is None else dtypes.as_dtype(dtype))
 
 
-def _position(path: str, source: Source, column: str | int) -> int:
-    count, names = source.shape[1], source.names
+def position(path: str, names: Sequence[str] | None, count: int, column: str | int) -> int:
     if isinstance(column, int):
         if not -count <= column < count:
             raise InvalidArgumentError(f"{path} has {count} columns, counted from 0, so it has no column {column}")

@@ -3,7 +3,8 @@
 import abc
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
 
 from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import DataLossError, EagerlyError
@@ -49,6 +50,47 @@ class Source(abc.ABC):
     def fill(self, start: int, out: Array) -> bool:
         """Reads whole rows straight into `out`, if they are stored just so."""
         return False
+
+
+Where: TypeAlias = Callable[[Sequence[int]], str]  # Describes the element at an index, for an error.
+
+
+@dataclass
+class Cells(abc.ABC):
+    """Some rows of one column of a table, not yet converted."""
+
+    cells: Any  # A pyarrow array.
+    where: Where
+    missing: float | None
+    fills_gaps: bool  # Whether a gap is NaN among floats and "" among text, even without `missing`.
+
+    def __len__(self) -> int:
+        return len(self.cells)
+
+    @abc.abstractmethod
+    def read(self, dtype: DType, exact: bool) -> Array:
+        """The values as `dtype`. `exact` is as for `casts.cast`."""
+
+    @abc.abstractmethod
+    def infer(self, so_far: DType | None) -> Array | None:
+        """The values in a dtype that suits them, with NaN or NaT in gaps. None if all are gaps and show no dtype.
+
+        `so_far` is the dtype that the column's other cells need.
+        """
+
+
+class Table(abc.ABC):
+    """An open file whose columns each have a dtype of their own. A column with no name has ""."""
+
+    names: tuple[str, ...]
+
+    def stated_kinds(self, columns: Sequence[int]) -> list[list[str]]:
+        """For each column, the name of the dtype that the file states, if it does."""
+        return [[] for _ in columns]
+
+    @abc.abstractmethod
+    def share(self, span: range, columns: Sequence[int]) -> Iterator[Sequence[Cells]]:
+        """Batches of about the rows that lie in these bytes. Spans that tile the file give each row once."""
 
 
 # The arrays of a file by key, each opened when it is called. The only array of a plain file has the key "".

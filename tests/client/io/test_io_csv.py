@@ -114,9 +114,40 @@ def test_what_is_no_table_is_refused(tmp_path, content, message):
         eg.io.load(saved(tmp_path, content))
 
 
-def test_the_whole_file_decides_how_each_shard_is_read(tmp_path):
+def test_rows_outside_a_shard_decide_how_it_is_read(tmp_path):
     path = saved(tmp_path, ("a;note\n" + "1.234;x\n" * 40_000 + "2,5;é\n").encode("cp1252"))
     assert eg.io.load(path, rows=(0, 1), columns="a", encoding="cp1252").numpy().tolist() == [1234]
+
+
+def test_a_decimal_mark_that_shows_only_late_is_not_guessed(tmp_path):
+    path = saved(tmp_path, "a;note\n" + "1.234;x\n" * 400_000 + "2,5;y\n")
+    for rows in [(0, 1), (-1, None)]:
+        with pytest.raises(errors.InvalidArgumentError, match="decimal="):
+            eg.io.load(path, rows=rows, columns="a").numpy()
+    assert eg.io.load(path, rows=(-2, None), columns="a", decimal=",").numpy().tolist() == [1234, 2.5]
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_rows_and_their_numbers_hold_across_blocks(tmp_path, end):
+    rows = "".join(f'"one\ntwo, ""{n}""\n",{n}{end}' for n in range(150_000))
+    path = saved(tmp_path, f"Title{end}note,n{end}{rows}x,oops{end}")
+    np.testing.assert_array_equal(eg.io.load(path, columns="n", skip_footer=1).numpy(), np.arange(150_000))
+    assert eg.io.info(path, skip_footer=100_001).shape == (50_000, 2)
+    with pytest.raises(errors.InvalidArgumentError, match="row 450003, column 2"):
+        eg.io.load(path, columns="n").numpy()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a,b\n1,0x10\n2,3\n", "'0x10' is not a number"),
+        ('a,b\n1,2\n3,"4\n', "row 3: a quote is not closed"),
+        ('a,b\n1,"x\n2,y\n3,"z"\n', "row 2: a quote is not closed"),
+    ],
+)
+def test_what_pyarrow_alone_would_misread_is_refused(tmp_path, content, message):
+    with pytest.raises(errors.InvalidArgumentError, match=message):
+        eg.io.load(saved(tmp_path, content), dtype="int64").numpy()
 
 
 def test_a_header_that_is_too_short_does_not_cost_the_first_row(tmp_path):

@@ -70,6 +70,28 @@ def load_file(*, path: str, request: str, shape: Shape, dtype: DType, runtime: R
         return selection.read(path, source, chosen, runtime)
 
 
+@op("_DescribeTable", "-> answer: uint8", "request: string", shape=lambda: (None,), **_ON_FILES)
+def describe_table(*, request: str, runtime: Runtime) -> Array:
+    from eagerly_core.formats import tables
+
+    return _answer(tables.describe(runtime, json.loads(request)))
+
+
+def _share_shapes(*, T: tuple[DType, ...]) -> list[Shape]:
+    return [(None,)] * (1 + len(T))
+
+
+@op("_LoadTable", "-> answer: uint8, columns: T", "T: list(type); request: string", shape=_share_shapes, **_ON_FILES)
+def load_table(*, T: tuple[DType, ...], request: str, runtime: Runtime) -> list[Array]:
+    """One device's share of a table. The answer says what it found."""
+    from eagerly_core.formats import tables
+
+    answer, columns = tables.read_share(runtime, json.loads(request))
+    if tuple(column.dtype for column in columns) != tuple(T):
+        raise InvalidArgumentError("T must have the dtypes that the request implies")
+    return [_answer(answer), *columns]
+
+
 @op(
     "_SaveFile",
     "tensors: T -> done: bool",
