@@ -52,6 +52,10 @@ class IndexedSlices(indexed_slices.IndexedSlices, Operand):
         device: Device = self.values.device
         return device
 
+    @property
+    def sharding(self) -> None:
+        """Its `values` and `indices` have their own."""
+
     def __repr__(self) -> str:
         return f"IndexedSlices(values={self.values!r}, indices={self.indices!r}, dense_shape={self.dense_shape!r})"
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from eagerly._html import html_table
+from eagerly._html import html_table, split_picture
 from eagerly._indexing import get_item, set_item
 from eagerly._operands import (
     HasValue,
@@ -27,6 +27,7 @@ from eagerly._products import matrix_product
 from eagerly._readable import Readable
 from eagerly._runtime import dispatch
 from eagerly._runtime.backend import Value
+from eagerly._runtime.composite import Sharding, sharding_of
 from eagerly._runtime.devices import DeviceLike, as_device
 from eagerly._runtime.dispatch import execute
 from eagerly._runtime.literals import literal
@@ -198,9 +199,21 @@ class Operand(Readable):
         (part,) = execute(op, (self._value, *inputs), attrs)
         return self._view(part, Reshape(op, inputs, attrs, part.spec.shape))
 
+    @property
+    def sharding(self) -> Sharding | None:
+        """How it is split over a mesh, or None if it is not on one."""
+        return sharding_of(self._value)
+
+    def _described(self) -> str:
+        text = f"shape={format_shape(self.shape)}, dtype={dtypes.name(self.dtype)}, device={str(self.device)!r}"
+        return text if (sharding := self.sharding) is None else f"{text}, {sharding.summary()}"
+
     def _html(self, title: str, content: str = "") -> str:
-        row = (format_shape(self.shape), dtypes.name(self.dtype), self.device)
-        return html_table(title, ("Shape", "Dtype", "Device"), [row], content)
+        row = {"Shape": format_shape(self.shape), "Dtype": dtypes.name(self.dtype), "Device": self.device}
+        if (sharding := self.sharding) is None:
+            return html_table(title, list(row), [list(row.values())], content)
+        table = html_table(title, [*row, "Split"], [[*row.values(), sharding.summary()]], content)
+        return table if sharding.bounds is None else table + split_picture(sharding.bounds, sharding.axis == 0)
 
     @property
     def T(self) -> "Tensor":
@@ -369,7 +382,7 @@ class Tensor(Writable):
     def _is_readable_scalar(self) -> bool:
         value = self._value
         has_elements = value.spec.dtype is not dtypes.resource and not value.backend.symbolic
-        return value.spec.shape == () and has_elements and not value.backend.is_composite
+        return value.spec.shape == () and has_elements and value.backend.has_one_value
 
     def __copy__(self) -> "Tensor":
         return unchanged(self)
@@ -393,10 +406,9 @@ class Tensor(Writable):
         return self._html("Tensor", "" if content is None else np.array2string(content, separator=", "))
 
     def __repr__(self) -> str:
-        value, content = self._value, self._at_hand()
+        content = self._at_hand()
         shown = "" if content is None else np.array2string(content, separator=", ", prefix="Tensor(") + ", "
-        shape = format_shape(value.spec.shape)
-        return f"Tensor({shown}shape={shape}, dtype={dtypes.name(self.dtype)}, device={str(self.device)!r})"
+        return f"Tensor({shown}{self._described()})"
 
 
 class View(Tensor):

@@ -24,7 +24,7 @@ from eagerly_core.library.indexing.advanced_indexing import TENSOR, format_key
 from eagerly_core.library.state import variable_ops
 from eagerly_core.ops.gradient_tools import broadcast_like
 from eagerly_core.ops.registry import Op
-from eagerly_core.specs import Spec, compatible, format_shape
+from eagerly_core.specs import Spec, compatible
 
 
 class Stateful(Operand):
@@ -33,6 +33,10 @@ class Stateful(Operand):
     __slots__ = ()
     _handle: Value
     shared_name: str | None
+
+    @property
+    def sharding(self) -> composite.Sharding | None:
+        return composite.sharding_of(self._handle)
 
     def _like(self, handle: Value) -> "Stateful":
         """The variable behind another handle that was put together as this one's is."""
@@ -132,8 +136,7 @@ class Variable(Stateful, Writable):
 
     def __repr__(self) -> str:
         named = f"name={self.name!r}, " if self.name else ""
-        shape, dtype = format_shape(self.shape), dtypes.name(self.dtype)
-        return f"Variable({named}shape={shape}, dtype={dtype}, device={str(self.device)!r})"
+        return f"Variable({named}{self._described()})"
 
     def _repr_html_(self) -> str:
         return self._html(f"Variable {self.name}" if self.name else "Variable")

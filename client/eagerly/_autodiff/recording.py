@@ -179,6 +179,8 @@ class _Backward:
                 self._sparse.setdefault(value, []).append(term)
                 return
             term = Tensor(term._value)
+        if value.backend.is_composite:
+            term = Tensor(dispatch.split_like(term._value, value))
         earlier = self._dense.get(value)
         if earlier is not None:
             count, dtype = self._terms.get(value) or (1, term.dtype)

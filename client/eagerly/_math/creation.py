@@ -7,6 +7,7 @@ import numpy as np
 from eagerly._math.arguments import ArrayLike, cast, integer, public, require_dtype, run, shape_input, tensor
 from eagerly._math.manipulation import broadcast_arrays, reshape, stack
 from eagerly._operands import HasValue, assignable, holds_tensors
+from eagerly._runtime import dispatch
 from eagerly._runtime.devices import DeviceLike, as_device
 from eagerly._runtime.literals import literal
 from eagerly._tensor import Operand, Tensor, from_host, raw_ops, unchanged
@@ -129,7 +130,10 @@ def full_like(x: ArrayLike, /, fill_value: Any, *, dtype: Any = None, device: De
         device = x.device
     filled = full(shape_of(raw_ops, like), fill_value, dtype=like.dtype if dtype is None else dtype, device=device)
     weak = dtype is None and isinstance(like, Tensor) and like._value.weak
-    return _marked(with_shape(raw_ops, filled, like.shape), weak)
+    filled = with_shape(raw_ops, filled, like.shape)
+    if like is x and filled.device is x.device and filled._value.backend.is_composite:
+        filled = Tensor(dispatch.split_like(filled._value, like._value))
+    return _marked(filled, weak)
 
 
 @public

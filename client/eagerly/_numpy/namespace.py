@@ -53,7 +53,7 @@ def awaited(factorize: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def checked(*args: Any, **keywords: Any) -> Tensor:
         try:
             result = factorize(*args, **keywords)
-            if SCOPE.get().tracer is None and not result._value.backend.is_composite:
+            if SCOPE.get().tracer is None and result._value.backend.has_one_value:
                 result[..., :0].numpy()
         except InvalidArgumentError as error:
             if error.op is None:

@@ -96,6 +96,8 @@ class Backend(abc.ABC):
     symbolic = False
     # Its values are made of others: see `composite.py`.
     is_composite = False
+    # Each of its values is one array, which Python may read. A parallel device's has one for each member.
+    has_one_value = True
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -164,6 +166,10 @@ class Backend(abc.ABC):
     def choose(self, rivals: Sequence[Value]) -> "Backend":
         """Where an op runs whose strongest inputs are on several backends, of which this is the first."""
         return max(rivals, key=_weight).backend
+
+    def split_like(self, value: Value, like: Value) -> Value:
+        """`value`, cut into parts as `like` is, if this backend cuts its values and the two have one shape."""
+        return value
 
     def peek(self, value: Value) -> Array | None:
         """The content, if that takes no waiting."""

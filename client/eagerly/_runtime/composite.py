@@ -6,6 +6,7 @@ traces, control flow, optimizers and checkpoints know of one, so a new kind is o
 
 import abc
 import enum
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import NamedTuple, NoReturn
@@ -34,6 +35,26 @@ class Split(NamedTuple):
 
     axis: int
     bounds: tuple[int, ...]
+
+    @property
+    def runs(self) -> list[range]:
+        return list(itertools.starmap(range, itertools.pairwise(self.bounds)))
+
+
+class Sharding(NamedTuple):
+    """How a tensor lies on a mesh. Member i holds the positions from `bounds[i]` up to `bounds[i + 1]` along `axis`.
+
+    Both are None if every member holds the whole tensor.
+    """
+
+    axis: int | None
+    bounds: tuple[int, ...] | None
+
+    def summary(self) -> str:
+        if self.bounds is None:
+            return "replicated"
+        shown = self.bounds if len(self.bounds) <= 9 else (*self.bounds[:4], "...", *self.bounds[-2:])
+        return f"split on axis {self.axis} at {', '.join(map(str, shown))}"
 
 
 class Layout(NamedTuple):
@@ -68,6 +89,7 @@ class Composite(Backend):
 
     pull = COMPOSITE_PULL
     is_composite = True
+    has_one_value = False
     # Ops go to the parts directly and never to the whole. So each part has a gradient and optimizer state of its own.
     is_separate = False
 
@@ -80,6 +102,9 @@ class Composite(Backend):
 
     def describe(self, value: Value) -> tuple[Origin, Split | None]:
         return Origin.COPIED, None
+
+    def sharding(self, value: Value) -> Sharding | None:
+        return None
 
 
 class VariableGroup(Composite):
@@ -101,6 +126,10 @@ is_composite = attrgetter("backend.is_composite")
 def direct_parts(value: Value) -> Sequence[Value]:
     """A composite's own parts, which may be composites too. An ordinary value has none."""
     return value.backend.parts(value) if isinstance(value.backend, Composite) else ()
+
+
+def sharding_of(value: Value) -> Sharding | None:
+    return value.backend.sharding(value) if isinstance(value.backend, Composite) else None
 
 
 def layout_of(value: Value) -> Layout | None:

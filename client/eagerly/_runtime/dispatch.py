@@ -76,14 +76,20 @@ def place(inputs: Sequence[Value], device: Device | None, scope: Scope) -> Backe
 
 def move(value: Value, device: Device) -> Value:
     """An explicit copy. To tapes and tracers it is an Identity on `device`."""
-    scope = SCOPE.get()
-    if scope.tracer is not None:
+    if SCOPE.get().tracer is not None:
         return execute(identity, (value,), (), device)[0]
     backend = device._backend
-    if value.backend is backend:
-        return value
-    moved = transfer(value, backend)
-    moved.weak = value.weak
-    for recorder in scope.recorders:
-        recorder.record(identity, (value,), (), (moved,))
-    return moved
+    return value if value.backend is backend else recorded_copy(value, transfer(value, backend))
+
+
+def split_like(value: Value, like: Value) -> Value:
+    """`Backend.split_like`, which to tapes is an Identity."""
+    moved = like.backend.split_like(value, like)
+    return value if moved is value else recorded_copy(value, moved)
+
+
+def recorded_copy(value: Value, copy: Value) -> Value:
+    copy.weak = value.weak
+    for recorder in SCOPE.get().recorders:
+        recorder.record(identity, (value,), (), (copy,))
+    return copy

@@ -50,10 +50,10 @@ def record(
 
 
 def _beside(gradient: Value, output: Value) -> Value:
-    """The gradient in the form that the output has: on its custom device, or on none."""
+    """The gradient in the form that the output has: on its custom device or on none, and split as it is."""
     if gradient.backend is not output.backend and (gradient.backend.is_composite or output.backend.is_composite):
-        return dispatch.move(gradient, output.backend.device)
-    return gradient
+        gradient = dispatch.move(gradient, output.backend.device)
+    return dispatch.split_like(gradient, output)
 
 
 class Body:

@@ -1,10 +1,11 @@
 """`eg.cond` and its gradient."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
-from eagerly._runtime import composite, nests
+from eagerly._runtime import composite, dispatch, nests
 from eagerly._runtime.backend import Value
 from eagerly._tensor import Operand, Tensor
 from eagerly._tracing.body import Body, record
@@ -22,7 +23,7 @@ from eagerly._tracing.control_flow import (
     zeros_like,
 )
 from eagerly._tracing.signature import as_value
-from eagerly._tracing.trace import Trace, current_trace
+from eagerly._tracing.trace import Segment, Trace, current_trace
 from eagerly_core.dtypes import DType
 
 
@@ -92,10 +93,12 @@ def _branches(outer: Trace, codes: dict[str, Callable[[], Any]]) -> tuple[Any, d
     pairs = zip(nests.flatten(nest), others, strict=True)
     leaves = [pair for pair in pairs if pair[0] is not None]
     wanted = list(map(_result_dtype, leaves))
+    # Both branches' results are split as the first of them that is.
+    likes = [next((leaf._value for leaf in pair if _is_composite(leaf)), None) for pair in leaves]
     bodies = {}
     for at, ((attr, trace), (_, segment)) in enumerate(zip(traces.items(), runs, strict=True)):
-        values, constants = trace.run(functools.partial(_results, trace, [pair[at] for pair in leaves], wanted))
-        bodies[attr] = Body(trace, trace.name, segment._replace(nodes=segment.nodes + constants.nodes), (), values)
+        values, added = trace.run(functools.partial(_results, trace, [pair[at] for pair in leaves], wanted, likes))
+        bodies[attr] = Body(trace, trace.name, Segment(*map(operator.add, segment, added)), (), values)
     for first, second in zip(*(body.results for body in bodies.values()), strict=True):
         check_dtypes(first, second, "the results of the branches of eg.cond")
     return nest, bodies
@@ -106,8 +109,13 @@ def _result_dtype(pair: tuple[Any, Any]) -> DType | None:
     return values[0].spec.dtype if values else None
 
 
-def _results(trace: Trace, leaves: list[Any], wanted: list[DType | None]) -> list[Value]:
-    return trace.results(list(map(as_value, leaves, wanted)))
+def _is_composite(leaf: Any) -> bool:
+    return isinstance(leaf, Operand) and leaf._value.backend.is_composite
+
+
+def _results(trace: Trace, leaves: list[Any], wanted: list[DType | None], likes: list[Value | None]) -> list[Value]:
+    values = zip(map(as_value, leaves, wanted), likes, strict=True)
+    return trace.results([dispatch.split_like(value, like) if like else value for value, like in values])
 
 
 def _run_and_read(code: Callable[[], Any]) -> Any:

@@ -1,6 +1,7 @@
 """`eg.while_loop` and its gradient."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -81,8 +82,9 @@ class _Loop:
         weak = {at: leaf for at, leaf in enumerate(initial) if type(leaf) in (int, float)}
         specs = [value.spec for value in self._flat]
         # The body is traced again until it returns variables like those that it was given.
-        while True:
-            self._body = self._trace("body", step, specs)
+        for attempt in itertools.count():
+            # The first attempt shows how the body splits each variable. From then on it must keep to that.
+            self._body = self._trace("body", functools.partial(_keeping_splits, step) if attempt else step, specs)
             pairs = enumerate(zip(self._initial, self._body.results, strict=True))
             fitted = [_fitted(first, result, weak, at) for at, (first, result) in pairs]
             if fitted != self._initial:
@@ -196,11 +198,13 @@ def _fitted(first: Value, result: Value, weak: dict[int, Any], at: int) -> Value
     check_dtypes(first, result, "a loop variable and what the body returns for it")
     if first.backend.is_composite and first.backend is not result.backend:
         raise InvalidArgumentError(f"a loop variable starts on {first.backend.device}, so the body must leave it there")
-    return (
-        dispatch.move(first, result.backend.device)
-        if result.backend.is_composite > first.backend.is_composite
-        else first
-    )
+    if result.backend.is_composite > first.backend.is_composite:
+        first = dispatch.move(first, result.backend.device)
+    return dispatch.split_like(first, result)
+
+
+def _keeping_splits(step: Callable[[Sequence[Value]], list[Value]], variables: Sequence[Value]) -> list[Value]:
+    return list(map(dispatch.split_like, step(variables), variables))
 
 
 def _refuse_second_derivative(seeds: dict[int, Value], wanted: list[int]) -> dict[int, Value]:

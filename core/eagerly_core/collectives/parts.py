@@ -46,7 +46,7 @@ def request_in(attrs: Mapping[str, Any]) -> Request:
     return Request(*[attrs[field] for field in Request._fields])
 
 
-class _Wire:
+class TaskWire:
     """Members on this task hand values to each other; the rest are reached through the runtime."""
 
     __slots__ = ("_held", "_here", "_runtime", "_tasks")
@@ -95,7 +95,7 @@ def _call_roll(request: Request, tasks: Sequence[str], ranks: Sequence[int], tim
         raise DeadlineExceededError(f"{who} did not reach {request} within {timeout:g} s")
 
 
-def _share_views(own: dict[int, View], size: int, wire: _Wire) -> tuple[View, ...]:
+def _share_views(own: dict[int, View], size: int, wire: TaskWire) -> tuple[View, ...]:
     """Every member's view. Each round doubles the number that a member has seen."""
     seen = {rank: {str(rank): as_json(view)} for rank, view in own.items()}
     for distance in schedules.distances(size):
@@ -143,7 +143,7 @@ def collective_part(inputs: list[Any], like: list[Any], *, runtime: Runtime, **a
     request, tasks, ranks = request_in(attrs), attrs["tasks"], attrs["ranks"]
     if attrs["timeout"]:
         _call_roll(request, tasks, ranks, attrs["timeout"], runtime)
-    wire = _Wire(runtime, tasks, ranks)
+    wire = TaskWire(runtime, tasks, ranks)
     program = _agreed_program(request, attrs["T"], attrs["shapes"], ranks, tasks)
     if program is None:
         own = views_of(request, list(map(spec_of, like or inputs)), len(ranks))
@@ -158,7 +158,7 @@ def _(attrs: Mapping[str, Any], runtime: Runtime) -> Kernel | None:
     program = _agreed_program(request_in(attrs), attrs["T"], attrs["shapes"], ranks, tasks)
     if program is None or attrs["timeout"]:
         return None
-    return lambda *inputs: program.run(inputs[:count], _Wire(runtime, tasks, ranks), runtime)
+    return lambda *inputs: program.run(inputs[:count], TaskWire(runtime, tasks, ranks), runtime)
 
 
 def _split(homes: tuple[str, ...], specs: tuple[Spec, ...], attrs: Attrs) -> list[Share]:
@@ -188,7 +188,7 @@ def collective(inputs: list[Any], like: list[Any], *, runtime: Runtime, **attrs:
     size = attrs["size"]
     ranks, tasks = tuple(range(size)), (runtime.task,) * size
     views = views_of(request_in(attrs), list(map(spec_of, like or inputs)), size)
-    return program_for(views, ranks, tasks).run(inputs, _Wire(runtime, tasks, ranks), runtime)
+    return program_for(views, ranks, tasks).run(inputs, TaskWire(runtime, tasks, ranks), runtime)
 
 
 @collective.gradient

@@ -37,6 +37,7 @@ import numpy as np
 from eagerly_core.engines import Engine
 from eagerly_core.errors import AlreadyExistsError, EagerlyError, InvalidArgumentError, NotFoundError
 from eagerly_core.ops.attrs import Attrs, TensorAttr
+from eagerly_core.ops.axes import Rule
 from eagerly_core.ops.signature import Signature
 from eagerly_core.runtime import Runtime
 from eagerly_core.specs import MAX_RANK, Spec, spec_of
@@ -116,6 +117,8 @@ class Op:
     | `shape_only` | It reads the dtype and shape of its input, and not the elements |
     | `any_engine` | Its kernel only passes arrays on, so it serves every engine as it is |
     | `scratch` | From the input and output specs, the most bytes that its kernel takes beside outputs of known size |
+    | `axes` | Which axes of its inputs and outputs are the same, so that a mesh can run it on pieces: see `axes.py` |
+    | `start_attr` | Its first input is a shape, and this attr lets it make only the elements from some position on |
     | `replica_attr` | The attr to which a parallel device adds each member's index |
     | `joins_clients` | It is, or it calls, a collective whose other members are run by other clients |
     | `label` | Gives its kind and name on a timeline, from its attrs |
@@ -148,6 +151,8 @@ class Op:
         shape_only: bool = False,
         any_engine: bool = False,
         scratch: Scratch | None = None,
+        axes: Rule | None = None,
+        start_attr: str = "",
         replica_attr: str = "",
         joins_clients: bool = False,
         label: Callable[[Mapping[str, Any]], tuple[str, str]] | None = None,
@@ -165,7 +170,7 @@ class Op:
         self.fresh, self.view, self.shape_only = fresh or isinstance(kernel, np.ufunc), view, shape_only
         self.copies, self.keeps_elements, self.neutral = copies, keeps_elements, neutral
         self.any_engine, self.replica_attr, self.joins_clients = any_engine, replica_attr, joins_clients
-        self.scratch, self._label = scratch, label
+        self.scratch, self.axes, self.start_attr, self._label = scratch, axes, start_attr, label
         self.gradient_rule: Gradient | None = None
         self.shortcut_rule: Shortcut | None = None
         self.view_rule: Shortcut | None = None

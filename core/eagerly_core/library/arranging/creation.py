@@ -7,6 +7,7 @@ import numpy as np
 
 from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.ops.axes import ELEMENTWISE
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.floats import rescued
 from eagerly_core.ops.registry import Node, Sample, op
@@ -24,6 +25,7 @@ def _fill_shape(dims: Spec, value: Spec) -> Shape:
     "Fill",
     "dims: index_type, value: T -> output: T",
     "index_type: {index} = int32",
+    axes="#...->...",
     shape=_fill_shape,
     static=["dims"],
     samples=lambda: [Sample((2, 1), np.float64(1.5), expect=[[1.5], [1.5]]), Sample((), np.int8(3), expect=3)],
@@ -43,6 +45,7 @@ def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
 @op(
     "ZerosLike",
     "x: T -> y: T",
+    axes=ELEMENTWISE,
     shape=same_shape,
     differentiable=False,
     samples=lambda: [Sample(floats(1, 2), expect=[[0, 0]])],
@@ -56,6 +59,7 @@ def zeros_like(x: Array) -> Array:
     "OnesLike",
     "x: T -> y: T",
     "T: {numeric, bool}",
+    axes=ELEMENTWISE,
     shape=same_shape,
     differentiable=False,
     samples=lambda: [Sample(floats(1, 2), expect=[[1, 1]])],

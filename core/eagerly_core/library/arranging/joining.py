@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.library.arranging.slicing import along, detached
+from eagerly_core.ops.axes import letters, listed
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.gradient_tools import constant_of, size_along, vector_of, with_shape
 from eagerly_core.ops.registry import Node, Sample, op
@@ -40,10 +42,16 @@ def _concat_shape(values: list[Spec], axis: Spec) -> Shape:
     return spliced(common, joined, (None if None in sizes else sum(filter(None, sizes)),))
 
 
+def _concat_axes(inputs: Sequence[Spec], attrs: Mapping[str, Any]) -> str:
+    term = letters(inputs[0].rank, listed(inputs[-1]))
+    return f"{','.join([term] * attrs['N'])}->{term}"
+
+
 @op(
     "ConcatV2",
     "values: N * T, axis: Tidx -> output: T",
     "Tidx: {index} = int32",
+    axes=_concat_axes,
     shape=_concat_shape,
     static=["axis"],
     samples=lambda: [Sample([floats(2, 5)[:, :2], floats(2, 5)[:, 2:]], -1, expect=floats(2, 5))],
@@ -79,6 +87,11 @@ def _parts(x: Array, axis: int, sizes: Any) -> list[Array]:
     return [detached(x[along(axis, x.ndim, slice(start, stop))], x) for start, stop in bounds]
 
 
+def _split_axes(value: Spec, axis: Spec, count: int) -> str:
+    term = letters(value.rank, listed(axis))
+    return f"{term}->{','.join([term] * count)}"
+
+
 def _split_shapes(split_dim: Spec, value: Spec, *, num_split: int) -> list[Shape]:
     axis = axis_in(split_dim, value.rank)
     if axis is None or value.shape is None:
@@ -89,6 +102,7 @@ def _split_shapes(split_dim: Spec, value: Spec, *, num_split: int) -> list[Shape
 @op(
     "Split",
     "split_dim: int32, value: T -> output: num_split * T",
+    axes=lambda inputs, attrs: "*," + _split_axes(inputs[1], inputs[0], attrs["num_split"]),
     shape=_split_shapes,
     static=["split_dim"],
     samples=lambda: [Sample(1, floats(2, 4), num_split=2, expect=lambda axis, x: [x[:, :2], x[:, 2:]])],
@@ -112,6 +126,7 @@ def _split_v_shapes(value: Spec, size_splits: Spec, split_dim: Spec, *, num_spli
     "SplitV",
     "value: T, size_splits: Tlen, split_dim: int32 -> output: num_split * T",
     "Tlen: {index} = int64",
+    axes=lambda inputs, attrs: _split_axes(inputs[0], inputs[2], attrs["num_split"]),
     shape=_split_v_shapes,
     static=["size_splits", "split_dim"],
     samples=lambda: [Sample(floats(4, 2), (1, -1), 0, num_split=2, expect=lambda x, sizes, axis: [x[:1], x[1:]])],
@@ -139,10 +154,16 @@ def _pack_shape(values: list[Spec], *, axis: int) -> Shape:
     return (*shape[:axis], len(values), *shape[axis:])
 
 
+def _pack_axes(inputs: Sequence[Spec], attrs: Mapping[str, Any]) -> str:
+    term = letters((inputs[0].rank or 0) + 1, [attrs["axis"]])
+    return f"{','.join([term.replace('_', '')] * len(inputs))}->{term}"
+
+
 @op(
     "Pack",
     "values: N * T -> output: T",
     "axis: int = 0",
+    axes=_pack_axes,
     shape=_pack_shape,
     samples=lambda: [Sample(list(floats(2, 3).T), axis=-1, expect=floats(2, 3)), Sample([floats()], expect=floats(1))],
 )
@@ -162,10 +183,16 @@ def _unpack_shapes(value: Spec, *, num: int, axis: int) -> list[Shape]:
     return [spliced(value.shape, axis, ())] * num
 
 
+def _unpack_axes(inputs: Sequence[Spec], attrs: Mapping[str, Any]) -> str:
+    term = letters(inputs[0].rank, [attrs["axis"]])
+    return f"{term}->{','.join([term.replace('_', '')] * attrs['num'])}"
+
+
 @op(
     "Unpack",
     "value: T -> output: num * T",
     "axis: int = 0",
+    axes=_unpack_axes,
     shape=_unpack_shapes,
     samples=lambda: [Sample(floats(3, 2), num=2, axis=1, expect=lambda x: [x[:, 0], x[:, 1]])],
 )

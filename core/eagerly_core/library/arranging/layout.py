@@ -1,6 +1,6 @@
 """Ops on shapes and bit patterns that TensorFlow's gradients and Keras's seeds use."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,10 +56,16 @@ def _bitcast_shape(x: Spec, *, type: DType) -> Shape:
     return x.shape[:-1]
 
 
+def _bitcast_axes(inputs: Sequence[Spec], attrs: Mapping[str, Any]) -> str:
+    source, target = attrs["T"].itemsize, attrs["type"].itemsize
+    return f"...{'_' * (source < target)}->...{'_' * (source > target)}"
+
+
 @op(
     "Bitcast",
     "input: T -> output: type",
     "T: {numeric}; type: {numeric}",
+    axes=_bitcast_axes,
     shape=_bitcast_shape,
     differentiable=False,
     samples=lambda: [

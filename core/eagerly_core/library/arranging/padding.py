@@ -10,6 +10,7 @@ from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.library.arranging.slicing import along
 from eagerly_core.library.linalg.bands import total
+from eagerly_core.ops.axes import all_but
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.gradient_tools import cast, shape_of, with_shape
 from eagerly_core.ops.registry import Node, Sample, op
@@ -20,6 +21,7 @@ from eagerly_core.specs import Shape, Spec, merge_shapes, spec_of
 _ARGUMENTS = "input: T, paddings: Tpaddings"
 _ATTRS = "T: {numeric, bool}; Tpaddings: {index} = int32"
 _MIRROR_ATTRS = f"{_ATTRS}; mode: {{'REFLECT', 'SYMMETRIC'}}"
+_UNPADDED = all_but(lambda inputs, _: [axis for axis, margins in enumerate(inputs[1].value) if any(margins)])
 _MARGINS = np.array([[1, 0], [2, 1]])
 
 
@@ -58,6 +60,7 @@ pad = op(
     "Pad",
     f"{_ARGUMENTS} -> output: T",
     _ATTRS,
+    axes=_UNPADDED,
     shape=_pad_shape,
     static=["paddings"],
     samples=lambda: [Sample(floats(2, 3), _MARGINS, expect=np.pad)],
@@ -68,6 +71,7 @@ pad_with = op(
     "PadV2",
     f"{_ARGUMENTS}, constant_values: T -> output: T",
     _ATTRS,
+    axes=_UNPADDED,
     shape=_pad_shape,
     static=["paddings"],
     samples=lambda: [
@@ -115,6 +119,7 @@ def _row_samples(which: int) -> list[Sample]:
     "MirrorPad",
     f"{_ARGUMENTS} -> output: T",
     _MIRROR_ATTRS,
+    axes=_UNPADDED,
     shape=_mirrored_shape,
     static=["paddings"],
     samples=lambda: [
@@ -134,6 +139,7 @@ def mirror_pad(x: Array, paddings: Array, *, mode: str) -> Array:
     "MirrorPadGrad",
     f"{_ARGUMENTS} -> output: T",
     _MIRROR_ATTRS,
+    axes=_UNPADDED,
     shape=_unmirrored_shape,
     static=["paddings"],
     samples=lambda: _row_samples(1),

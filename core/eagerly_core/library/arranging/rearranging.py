@@ -8,6 +8,7 @@ from eagerly_core import dtypes
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.ops import scratch
+from eagerly_core.ops.axes import MATRICES, all_but, listed
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.gradient_tools import cast, is_known, rank_of, with_shape
 from eagerly_core.ops.registry import Node, Sample, op
@@ -28,6 +29,7 @@ def _tile_shape(x: Spec, multiples: Spec) -> Shape:
     "Tile",
     "input: T, multiples: Tmultiples -> output: T",
     "Tmultiples: {index} = int32",
+    axes=all_but(lambda inputs, _: [axis for axis, count in enumerate(inputs[1].value) if count != 1]),
     shape=_tile_shape,
     static=["multiples"],
     samples=lambda: [Sample(floats(2, 3), (2, 3), expect=lambda x, _: np.block([[x, x, x], [x, x, x]]))],
@@ -61,6 +63,7 @@ def _reverse_shape(x: Spec, axis: Spec) -> Shape:
     "ReverseV2",
     "tensor: T, axis: Tidx -> output: T",
     "Tidx: {index} = int32",
+    axes=all_but(lambda inputs, _: listed(inputs[1])),
     shape=_reverse_shape,
     static=["axis"],
     samples=lambda: [Sample(floats(2, 3), (-1,), expect=floats(2, 3)[:, ::-1])],
@@ -84,6 +87,7 @@ def _roll_shape(x: Spec, shift: Spec, axis: Spec) -> Shape:
     "Roll",
     "input: T, shift: Tshift, axis: Taxis -> output: T",
     "Tshift: {index}; Taxis: {index}",
+    axes=all_but(lambda inputs, _: listed(inputs[2])),
     shape=_roll_shape,
     scratch=scratch.copies(0),
     static=["shift", "axis"],
@@ -106,6 +110,7 @@ def _triangle_shape(x: Spec) -> Shape:
     "Triangle",
     "input: T -> output: T",
     "T: {numeric, bool}; upper: bool; k: int = 0",
+    axes=MATRICES,
     shape=_triangle_shape,
     samples=lambda: [
         Sample(floats(2, 2), upper=False, expect=floats(2, 2) * [[1, 0], [1, 1]]),

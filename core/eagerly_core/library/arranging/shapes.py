@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from eagerly_core import dtypes
 from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.ops.axes import letters, listed, without
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.gradient_tools import reshape_like, unbroadcast, with_shape
 from eagerly_core.ops.registry import Kernel, Node, Sample, op
@@ -127,10 +128,16 @@ def _expanded(x: Spec, dim: Spec) -> Shape:
     return tuple(1 if axis in added else next(sizes) for axis in range(rank))
 
 
+def _expanded_axes(inputs: Sequence[Spec], attrs: Mapping[str, Any]) -> str:
+    term = letters((inputs[0].rank or 0) + len(added := listed(inputs[1])), added)
+    return f"{without(term, added)}->{term}"
+
+
 @op(
     "ExpandDims",
     "input: T, dim: Tdim -> output: T",
     "Tdim: {index} = int32",
+    axes=_expanded_axes,
     shape=_expanded,
     static=["dim"],
     samples=lambda: [Sample(floats(2), -1, expect=floats(2, 1)), Sample(floats(2), (0, 2), expect=floats(1, 2, 1))],
@@ -152,10 +159,17 @@ def _squeezed(x: Spec, *, squeeze_dims: tuple[int, ...]) -> Shape:
     return tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
 
 
+def _squeezed_axes(inputs: Sequence[Spec], attrs: Mapping[str, Any]) -> str:
+    removed = attrs["squeeze_dims"] or [axis for axis, size in enumerate(inputs[0].shape or ()) if size == 1]
+    term = letters(inputs[0].rank, removed)
+    return f"{term}->{without(term, removed)}"
+
+
 @op(
     "Squeeze",
     "input: T -> output: T",
     "squeeze_dims: list(int) = []",
+    axes=_squeezed_axes,
     shape=_squeezed,
     samples=lambda: [
         Sample(floats(1, 2, 1), expect=floats(2)),
@@ -190,10 +204,16 @@ def _transposed(x: Spec, perm: Spec) -> Shape:
     return of_rank(rank) if perm.value is None else tuple(sizes[axis] for axis in normalize_axes(perm.value, rank))
 
 
+def _transposed_axes(inputs: Sequence[Spec], attrs: Mapping[str, Any]) -> str:
+    term = letters(inputs[0].rank)
+    return f"{term}->{''.join(term[axis] for axis in inputs[1].value)}"
+
+
 @op(
     "Transpose",
     "x: T, perm: Tperm -> y: T",
     "Tperm: {index} = int32",
+    axes=_transposed_axes,
     shape=_transposed,
     static=["perm"],
     samples=lambda: [Sample(floats(2, 3, 4), (2, 0, 1), expect=lambda x, perm: np.einsum("ijk->kij", x))],
@@ -239,6 +259,7 @@ def _broadcast_shape(x: Spec, shape: Spec) -> Shape:
     "BroadcastTo",
     "input: T, shape: Tidx -> output: T",
     "Tidx: {index} = int32",
+    axes="...,#...->...",
     shape=_broadcast_shape,
     static=["shape"],
     samples=lambda: [Sample(floats(3, 1), (2, 3, 2), expect=lambda x, shape: x + np.zeros((2, 3, 2)))],

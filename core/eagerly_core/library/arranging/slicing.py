@@ -62,7 +62,7 @@ def encode_key(key: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any], dic
 
 
 @functools.lru_cache(maxsize=1024)
-def _decode_key(begin: tuple[int, ...], end: tuple[int, ...], strides: tuple[int, ...], *masks: int) -> tuple[Any, ...]:
+def decode_key(begin: tuple[int, ...], end: tuple[int, ...], strides: tuple[int, ...], *masks: int) -> tuple[Any, ...]:
     """The inverse of `encode_key`. The key always has an Ellipsis, so that NumPy gives an array and not a scalar."""
     if not len(begin) == len(end) == len(strides):
         raise InvalidArgumentError("begin, end and strides must have the same length")
@@ -77,7 +77,7 @@ def _decode_key(begin: tuple[int, ...], end: tuple[int, ...], strides: tuple[int
 
 
 def _key(begin: Array, end: Array, strides: Array, attrs: dict[str, Any]) -> tuple[Any, ...]:
-    return _decode_key(tuple(begin.tolist()), tuple(end.tolist()), tuple(strides.tolist()), *map(attrs.get, MASKS))
+    return decode_key(tuple(begin.tolist()), tuple(end.tolist()), tuple(strides.tolist()), *map(attrs.get, MASKS))
 
 
 def axes_left(shape: tuple[int | None, ...], key: Sequence[Any], consumed: int) -> int:
@@ -108,7 +108,7 @@ def _sliced_shape(shape: Shape, bounds: Sequence[Spec], attrs: dict[str, Any]) -
         return None
     known = all(spec.value is not None for spec in bounds)
     values = [(1,) * length if spec.value is None else spec.value for spec in bounds]
-    key = _decode_key(*values, *map(attrs.get, MASKS))
+    key = decode_key(*values, *map(attrs.get, MASKS))
     spare = axes_left(shape, key, sum(item is not None and item is not ... for item in key))
     axes, sizes = iter(enumerate(shape)), list[int | None]()
     for item in key:
@@ -153,7 +153,7 @@ def strided_slice(x: Array, begin: Array, end: Array, strides: Array, **attrs: A
 def _slice_view(inputs: Sequence[Spec], attrs: Mapping[str, Any]) -> Kernel:
     """A StridedSlice with constant bounds that never copies."""
     bounds: Any = [spec.value for spec in inputs[1:]]
-    return operator.itemgetter(_decode_key(*bounds, *map(attrs.get, MASKS)))
+    return operator.itemgetter(decode_key(*bounds, *map(attrs.get, MASKS)))
 
 
 @strided_slice.as_view

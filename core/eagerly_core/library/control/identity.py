@@ -6,6 +6,7 @@ import numpy as np
 
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError, NotFoundError
+from eagerly_core.ops.axes import ELEMENTWISE
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.registry import Node, Sample, op
 from eagerly_core.runtime import Runtime
@@ -18,6 +19,7 @@ _M = np.array([[1.0, 2.0], [3.0, 4.0]])
     "Identity",
     "input: T -> output: T",
     "T: type",
+    axes=ELEMENTWISE,
     shape=lambda x: x._replace(value=None),
     samples=lambda: [Sample(_M, expect=_M)],
     copies=True,
@@ -51,6 +53,7 @@ def _(f: OpBuilder, node: Node, *dys: Any) -> list[Any]:
 @op(
     "StopGradient",
     "input: T -> output: T",
+    axes=ELEMENTWISE,
     shape=lambda x: x._replace(value=None),
     differentiable=False,
     samples=lambda: [Sample(_M, expect=_M)],
@@ -65,6 +68,7 @@ def stop_gradient(x: Any) -> Any:
     "PreventGradient",
     "input: T -> output: T",
     "message: string = ''",
+    axes=ELEMENTWISE,
     shape=lambda x: x._replace(value=None),
     samples=lambda: [Sample(_M, expect=_M)],
     copies=True,
@@ -83,6 +87,7 @@ def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
     "_Unless",
     "input: T, wrong: bool -> output: T",
     "message: string",
+    axes="...->...",
     shape=lambda x, wrong: x.shape,
     samples=lambda: [Sample(_M, _M < 0, message="unused", expect=_M)],
 )

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from eagerly_core.dtypes import Array
+from eagerly_core.ops.axes import ELEMENTWISE
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.floats import DOUBLE, WIDER, noise, widened
 from eagerly_core.ops.gradient_tools import wide_gradient
@@ -49,11 +50,17 @@ def _activation(
         name,
         "features: T -> activations: T",
         attrs,
+        axes=ELEMENTWISE,
         shape=same_shape,
         samples=lambda: [Sample(4 * noise(2, 3), expect=np.vectorize(scalar), **sampled)],
     )(kernel)
     backward_op = op(
-        f"{name}Grad", f"gradients: T, {reads}: T -> backprops: T", attrs, shape=_both, samples=backward_samples
+        f"{name}Grad",
+        f"gradients: T, {reads}: T -> backprops: T",
+        attrs,
+        axes=ELEMENTWISE,
+        shape=_both,
+        samples=backward_samples,
     )(backward)
 
     # Sixteen bits of an output say too little about the slope.
@@ -142,6 +149,7 @@ sigmoid = op(
     "Sigmoid",
     "x: T -> y: T",
     "T: {float}",
+    axes=ELEMENTWISE,
     shape=same_shape,
     samples=lambda: [Sample(4 * noise(2, 3), expect=lambda x: (1 + np.tanh(x / 2)) / 2)],
 )(widened(_logistic))
@@ -156,6 +164,7 @@ def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
     "SigmoidGrad",
     "y: T, dy: T -> z: T",
     "T: {float}",
+    axes=ELEMENTWISE,
     shape=_both,
     samples=lambda: [Sample(np.array([0.5, 0.25]), np.array([2.0, -16.0]), expect=np.array([0.5, -3.0]))],
 )

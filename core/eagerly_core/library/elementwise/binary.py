@@ -12,6 +12,7 @@ from eagerly_core import dtypes
 from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.library.elementwise.unary import REAL_PART
+from eagerly_core.ops.axes import ELEMENTWISE
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.floats import WIDER, accumulator, widened
 from eagerly_core.ops.gradient_tools import conj, unbroadcast, wide_gradient
@@ -52,9 +53,16 @@ def _binary(
 
     counts = functools.partial(ints, low=0)
     attrs = "" if allowed == "bool" else f"T: {{{allowed}}} = {default}; {attrs}"
-    new = op(name, arguments, attrs, shape=broadcast_shape, differentiable=bool(slopes), samples=samples, **facts)(
-        kernel
-    )
+    new = op(
+        name,
+        arguments,
+        attrs,
+        axes=ELEMENTWISE,
+        shape=broadcast_shape,
+        differentiable=bool(slopes),
+        samples=samples,
+        **facts,
+    )(kernel)
     if slopes:
         wide_gradient(new, {} if exact else WIDER)(gradient)
     return new
@@ -258,6 +266,7 @@ _comparison("GreaterEqual", np.greater_equal, "real, time", operator.ge)
 @op(
     "SelectV2",
     "condition: bool, t: T, e: T -> output: T",
+    axes=ELEMENTWISE,
     shape=broadcast_shape,
     samples=lambda: [Sample(bools(2, 3), floats(3), floats(2, 1), expect=each(lambda c, t, e: t if c else e))],
 )
@@ -285,6 +294,7 @@ def _complex_shape(real: Spec, imag: Spec, *, Tout: DType) -> Shape:
     "Complex",
     "real: T, imag: T -> out: Tout",
     "T: {float32, float64} = float32; Tout: {complex} = complex64",
+    axes=ELEMENTWISE,
     shape=_complex_shape,
     samples=lambda: [Sample(floats(2, 3), floats(3), Tout=dtypes.complex128, expect=each(complex))],
 )
@@ -313,6 +323,7 @@ def _add_n_shape(inputs: list[Spec]) -> Shape:
     "AddN",
     "inputs: N * T -> sum: T",
     "T: {numeric}",
+    axes=ELEMENTWISE,
     shape=_add_n_shape,
     samples=lambda: [Sample([floats(2, 3, seed=seed) for seed in range(n)], expect=sum) for n in (1, 3)],
 )

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from eagerly_core.dtypes import Array, DType
+from eagerly_core.ops.axes import ELEMENTWISE
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.floats import noise, widened
 from eagerly_core.ops.gradient_tools import wide_gradient
@@ -58,6 +59,7 @@ def _register(name: str, exact: Callable[[float], float], sign: int) -> Any:
         name,
         "x: T -> y: T",
         "T: {float}",
+        axes=ELEMENTWISE,
         shape=same_shape,
         samples=lambda: [Sample(noise(2, 3), expect=np.vectorize(exact))],
     )

@@ -11,6 +11,7 @@ import numpy as np
 from eagerly_core import dtypes
 from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.ops.axes import ELEMENTWISE
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.gradient_tools import conj, wide_gradient
 from eagerly_core.ops.registry import Node, Op, Sample, op
@@ -41,7 +42,9 @@ def _unary(
         ]
 
     attrs = "" if allowed == "bool" else f"T: {{{allowed}}} = {default}"
-    new = op(name, arguments, attrs, shape=same_shape, differentiable=slope is not None, samples=samples)(kernel)
+    new = op(
+        name, arguments, attrs, axes=ELEMENTWISE, shape=same_shape, differentiable=slope is not None, samples=samples
+    )(kernel)
     if slope is not None:
         wide_gradient(new)(lambda f, node, dy: [slope(f, dy, conj(f, node.inputs[0]), conj(f, node.outputs[0]))])
     return new
@@ -124,6 +127,7 @@ def _part(
         arguments,
         "T: {complex} = complex64; Tout: {float32, float64} = float32",
         shape=_part_shape,
+        axes=ELEMENTWISE,
         samples=lambda: [Sample(complexes(2, 3), Tout=dtypes.float64, expect=each(reference))],
     )(kernel)
     new.gradient(lambda f, node, dy: [f.Cast(dy, DstT=node.attrs["T"]) * slope(f, node.inputs[0])])
@@ -143,6 +147,7 @@ def _magnitude(f: OpBuilder, z: Any) -> Any:
     "Cast",
     "x: SrcT -> y: DstT",
     "SrcT: {numeric, bool, time}; DstT: {numeric, bool, time}; Truncate: bool = False",
+    axes=ELEMENTWISE,
     shape=same_shape,
     samples=lambda: [
         Sample(floats(2, 3), DstT=dtypes.float64, expect=lambda x: x),
@@ -171,6 +176,7 @@ def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
     "CheckNumerics",
     "tensor: T -> output: T",
     "T: {inexact}; message: string",
+    axes=ELEMENTWISE,
     shape=same_shape,
     stateful=True,
     samples=lambda: [Sample(positives(3), message="unused", expect=lambda x: x)],

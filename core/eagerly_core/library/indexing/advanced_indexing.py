@@ -46,7 +46,7 @@ def _parse_key(text: str) -> tuple[Any, ...]:
     return key if ... in key else (*key, ...)
 
 
-def _filled(text: str, indices: Sequence[Any]) -> tuple[Any, ...]:
+def filled_key(text: str, indices: Sequence[Any]) -> tuple[Any, ...]:
     key = list(_parse_key(text))
     if key.count(TENSOR) != len(indices):
         raise BadIndexError(f"the key {text!r:.80} does not have a place for each of {len(indices)} tensors")
@@ -57,7 +57,7 @@ def _filled(text: str, indices: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def numpy_key(text: str, indices: list[Array]) -> tuple[Any, ...]:
-    return _filled(text, [np.asarray(as_positions(index)) for index in indices])
+    return filled_key(text, [np.asarray(as_positions(index)) for index in indices])
 
 
 def _axes_taken(item: Any) -> int:
@@ -67,7 +67,7 @@ def _axes_taken(item: Any) -> int:
 
 
 def _indexed_shape(shape: Shape, indices: list[Spec], text: str) -> Shape:
-    key = _filled(text, indices)
+    key = filled_key(text, indices)
     for index in indices:
         if index.dtype.kind not in "iub":
             raise BadIndexError(f"a tensor that is an index holds integers or bools, not {dtypes.name(index.dtype)}")

@@ -1,6 +1,7 @@
 """Ops that read or write the elements that integer tensors point at. An index may count from the end."""
 
 import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError, UnimplementedError
 from eagerly_core.library.arranging.shapes import inverted
 from eagerly_core.library.arranging.slicing import along
+from eagerly_core.ops.axes import letters, listed
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.floats import DOUBLE, SHORT, accumulator
 from eagerly_core.ops.gradient_tools import (
@@ -67,10 +69,18 @@ def _batch_gather(params: Array, indices: Array, axis: int, batch_dims: int) -> 
     return np.take_along_axis(params.reshape(batch, outer, sizes[axis], inner), picked, 2).reshape(shape)
 
 
+def _gather_axes(inputs: Sequence[Spec], attrs: Mapping[str, Any]) -> str:
+    if attrs["batch_dims"]:
+        return "b*,b*->b*"
+    term = letters(inputs[0].rank, listed(inputs[2]))
+    return f"{term},...->{term.replace('_', '...')}"
+
+
 @op(
     "GatherV2",
     "params: Tparams, indices: Tindices, axis: Taxis -> output: Tparams",
     "batch_dims: int = 0; Tindices: {integer}; Taxis: {index}",
+    axes=_gather_axes,
     shape=_gather_shape,
     static=["axis"],
     samples=lambda: [
@@ -279,6 +289,7 @@ def _segments_shape(data: Spec, segment_ids: Spec, num_segments: Spec) -> Shape:
     "UnsortedSegmentSum",
     "data: T, segment_ids: Tindices, num_segments: Tnumsegments -> output: T",
     "T: {numeric}; Tindices: {integer}; Tnumsegments: {index} = int32",
+    axes=lambda inputs, _: "{0}...,{0}->_...".format(letters(inputs[1].rank)),
     shape=_segments_shape,
     static=["num_segments"],
     samples=lambda: [

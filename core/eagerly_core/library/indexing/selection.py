@@ -1,6 +1,6 @@
 """Ops that choose or place elements, for TensorFlow's clients: masks, one-hot targets and top-k metrics."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.library.linalg.bands import total
 from eagerly_core.ops import scratch
+from eagerly_core.ops.axes import letters
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.gradient_tools import with_shape
 from eagerly_core.ops.registry import Node, Sample, op
@@ -27,6 +28,7 @@ def _select_shape(condition: Spec, t: Spec, e: Spec) -> Shape:
 @op(
     "Select",
     "condition: bool, t: T, e: T -> output: T",
+    axes=lambda inputs, _: "{},{},{}->{}".format(*(letters(x.rank) for x in (*inputs, inputs[1]))),
     shape=_select_shape,
     samples=lambda: [
         Sample(bools(2, 3), floats(2, 3), floats(2, 3, seed=1), expect=lambda c, t, e: c * t + ~c * e),
@@ -56,10 +58,16 @@ def _one_hot_shape(indices: Spec, depth: Spec, on: Spec, off: Spec, *, axis: int
     return (*indices.shape[:axis], depth.value, *indices.shape[axis:])
 
 
+def _one_hot_axes(inputs: Sequence[Spec], attrs: Mapping[str, Any]) -> str:
+    term = letters((inputs[0].rank or 0) + 1, [attrs["axis"]])
+    return f"{term.replace('_', '')}->{term}"
+
+
 @op(
     "OneHot",
     "indices: TI, depth: int32, on_value: T, off_value: T -> output: T",
     "axis: int = -1; TI: {index, int8, uint8} = int64",
+    axes=_one_hot_axes,
     shape=_one_hot_shape,
     static=["depth"],
     samples=lambda: [
@@ -129,6 +137,7 @@ def _top_shape(x: Spec, k: Spec) -> list[Shape]:
     "TopKV2",
     "input: T, k: Tk -> values: T, indices: index_type",
     "sorted: bool = True; T: {real}; Tk: {int16, index} = int32; index_type: {int16, index} = int32",
+    axes="..._->..._,..._",
     shape=_top_shape,
     scratch=scratch.copies(1, indices=1.5),
     static=["k"],
@@ -154,6 +163,7 @@ def _(f: OpBuilder, node: Node, dvalues: Any, dindices: Any) -> list[Any]:
     "InTopKV2",
     "predictions: float32, targets: T, k: T -> precision: bool",
     "T: {index} = int32",
+    axes="b_,b->b",
     shape=lambda scores, targets, k: merge_shapes(require_rank(scores, 2, "predictions")[:1], targets.shape),
     differentiable=False,
     samples=lambda: [

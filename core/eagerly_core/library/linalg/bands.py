@@ -20,6 +20,7 @@ _ATTRS = "T: {numeric, bool}; align: {'LEFT_RIGHT', 'RIGHT_LEFT', 'LEFT_LEFT', '
     "MatrixBandPart",
     "input: T, num_lower: Tindex, num_upper: Tindex -> band: T",
     "T: {numeric, bool}; Tindex: {index} = int64",
+    axes="...__->...__",
     shape=lambda x, lower, upper: stacked(*split(x)),
     samples=lambda: [Sample(noise(3, 3), np.array(0), np.array(1), expect=lambda x, *_: np.triu(np.tril(x, 1)))],
 )

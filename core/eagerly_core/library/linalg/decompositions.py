@@ -5,6 +5,7 @@ that choice raises an error.
 """
 
 import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from eagerly_core.library.linalg.matrices import (
     stacked,
 )
 from eagerly_core.ops import scratch
+from eagerly_core.ops.axes import MATRICES
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.floats import DOUBLE, noise
 from eagerly_core.ops.gradient_tools import cast, rank_of, real_part, size_along, vector_of
@@ -110,6 +112,7 @@ def _cholesky_samples() -> list[Sample]:
     "Cholesky",
     "input: T -> output: T",
     LAPACK,
+    axes=MATRICES,
     shape=square_shape,
     scratch=scratch.lapack(1),
     samples=_cholesky_samples,
@@ -145,6 +148,7 @@ def _by_reflections(x: Array) -> list[Array]:
     "Qr",
     "input: T -> q: T, r: T",
     f"full_matrices: bool = False; {LAPACK}",
+    axes=MATRICES,
     shape=_qr_shape,
     scratch=scratch.lapack(2, stacks=1),
     samples=lambda: [Sample(noise(*shape), expect=_by_reflections) for shape in [(3, 2), (2, 3)]],
@@ -193,6 +197,7 @@ def _from_gram(x: Array) -> list[Array]:
     "Svd",
     "input: T -> s: T, u: T, v: T",
     f"compute_uv: bool = True; full_matrices: bool = False; {LAPACK}",
+    axes=lambda _, attrs: "...__->..._,...__,...__" if attrs["compute_uv"] else "...__->..._,_,_",
     shape=_svd_shape,
     scratch=scratch.lapack(2, squares=4),
     samples=lambda: [Sample(noise(*shape), expect=_from_gram) for shape in [(3, 2), (2, 3)]],
@@ -256,10 +261,15 @@ def _eigen_sample(vectors: Array, solver: Any, dtype: type, **attrs: Any) -> Sam
     return Sample(x, expect=[np.array([1, 3], dtype), signed.astype(dtype)], **attrs)
 
 
+def _eigen_axes(inputs: Sequence[Spec], attrs: Mapping[str, Any]) -> str:
+    return "...__->..._,...__" if attrs["compute_v"] else "...__->..._,_"
+
+
 @op(
     "SelfAdjointEigV2",
     "input: T -> e: T, v: T",
     f"compute_v: bool = True; {LAPACK}",
+    axes=_eigen_axes,
     shape=_eigen_shape,
     scratch=scratch.lapack(1, squares=2),
     samples=lambda: [_eigen_sample(np.array([[0.8, -0.6], [0.6, 0.8]]), np.linalg.eigh, float)],
@@ -291,6 +301,7 @@ def _general_eigen_shape(x: Spec, *, compute_v: bool, Tout: DType) -> list[Shape
     "Eig",
     "input: T -> e: Tout, v: Tout",
     f"compute_v: bool = True; {LAPACK}; Tout: {{complex}}",
+    axes=_eigen_axes,
     shape=_general_eigen_shape,
     scratch=scratch.lapack(2, squares=2.5),
     samples=lambda: [

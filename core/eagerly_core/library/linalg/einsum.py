@@ -5,7 +5,7 @@ import itertools
 import math
 import re
 import string
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -97,10 +97,18 @@ def _einsum(*operands: Array, equation: str) -> Any:
     return spread
 
 
+def _axes(inputs: Sequence[Spec], attrs: Mapping[str, Any]) -> str:
+    """A diagonal must be whole."""
+    terms, output = spelled_out(attrs["equation"], tuple(x.rank or 0 for x in inputs))
+    repeated = {ord(label): "_" for term in (*terms, output) for label in term if term.count(label) > 1}
+    return f"{','.join(terms)}->{output}".translate(repeated)
+
+
 @op(
     "Einsum",
     "inputs: N * T -> output: T",
     "equation: string; T: {numeric}",
+    axes=_axes,
     shape=_shape,
     samples=lambda: [
         Sample([noise(2, 3), noise(3, 2)], equation="ij,jk->ki", expect=(noise(2, 3) @ noise(3, 2)).T),

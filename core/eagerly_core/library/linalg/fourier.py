@@ -3,7 +3,7 @@
 Each is linear, so the transform and its adjoint are each other's gradients.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from eagerly_core import dtypes
 from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.ops.axes import letters
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.floats import noise, rechecked
 from eagerly_core.ops.registry import Node, Sample, op
@@ -31,7 +32,7 @@ def output_dtype(kind: str, dtype: DType) -> DType:
     return np.finfo(dtype).dtype if kind == "irfftn" else np.result_type(dtype, dtypes.complex64)
 
 
-def _lengths(shape: Sequence[Any], kind: str, axes: Sequence[int], lengths: Sequence[int]) -> list[Any]:
+def signal_lengths(shape: Sequence[Any], kind: str, axes: Sequence[int], lengths: Sequence[int]) -> list[Any]:
     """The signal's length along each axis. A stated length of -1 is the input's own."""
     if len({normalize_axis(axis, len(shape)) for axis in axes}) < max(len(axes), 1):
         raise InvalidArgumentError(f"the axes must be one or more, all different, not {list(axes)}")
@@ -51,7 +52,7 @@ def _shape(x: Spec, *, kind: str, axes: Sequence[int], lengths: Sequence[int], T
     if x.shape is None:
         return None
     shape = list(x.shape)
-    for axis, length in zip(axes, _lengths(x.shape, kind, axes, lengths), strict=True):
+    for axis, length in zip(axes, signal_lengths(x.shape, kind, axes, lengths), strict=True):
         halved = kind == "rfftn" and axis == axes[-1] and length is not None
         shape[axis] = length // 2 + 1 if halved else length
     return tuple(shape)
@@ -82,17 +83,22 @@ def _samples(adjoint: bool) -> list[Sample]:
     return samples
 
 
+def _untransformed(inputs: Sequence[Spec], attrs: Mapping[str, Any]) -> str:
+    return letters(inputs[0].rank, attrs["axes"])
+
+
 @op(
     "_Fourier",
     "input: T -> output: Tout",
     _ATTRS,
+    axes=_untransformed,
     shape=_shape,
     scratch=_scratch,
     samples=lambda: _samples(adjoint=False),
 )
 @rechecked
 def fourier(x: Array, *, kind: str, axes: Sequence[int], lengths: Sequence[int], norm: str) -> Any:
-    return getattr(np.fft, kind)(x, _lengths(x.shape, kind, axes, lengths), axes, norm)
+    return getattr(np.fft, kind)(x, signal_lengths(x.shape, kind, axes, lengths), axes, norm)
 
 
 @fourier.gradient
@@ -104,13 +110,14 @@ def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
     "_FourierAdjoint",
     "gradient: Tout, input: T -> output: T",
     _ATTRS,
+    axes=_untransformed,
     shape=lambda dy, x: x.shape,
     scratch=_scratch,
     samples=lambda: _samples(adjoint=True),
 )
 @rechecked
 def fourier_adjoint(dy: Array, x: Array, *, kind: str, axes: Sequence[int], lengths: Sequence[int], norm: str) -> Array:
-    found = _lengths(x.shape, kind, axes, lengths)
+    found = signal_lengths(x.shape, kind, axes, lengths)
     opposite = {"fftn": "ifftn", "ifftn": "fftn", "rfftn": "ifftn", "irfftn": "rfftn"}[kind]
     back = getattr(np.fft, opposite)(dy, found, axes, OPPOSITE_NORM[norm])
     if kind == "irfftn":

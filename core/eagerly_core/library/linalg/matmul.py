@@ -75,10 +75,15 @@ def _matmul_shape(a: Spec, b: Spec, *, transpose_a: bool, transpose_b: bool) -> 
     return _product_sizes(require_rank(a, 2, "a"), require_rank(b, 2, "b"), transpose_a, transpose_b)
 
 
+def _product_axes(flip_a: bool, flip_b: bool) -> str:
+    return f"...{'ki' if flip_a else 'ik'},...{'jk' if flip_b else 'kj'}->...ij"
+
+
 @op(
     "MatMul",
     "a: T, b: T -> product: T",
     "transpose_a: bool = False; transpose_b: bool = False; T: {numeric}; grad_a: bool = False; grad_b: bool = False",
+    axes=lambda _, attrs: _product_axes(attrs["transpose_a"], attrs["transpose_b"]),
     shape=_matmul_shape,
     samples=lambda: [
         Sample(
@@ -143,6 +148,7 @@ def _adjoint(x: Array) -> Array:
     "BatchMatMulV2",
     "x: T, y: T -> output: T",
     "T: {numeric}; adj_x: bool = False; adj_y: bool = False; grad_x: bool = False; grad_y: bool = False",
+    axes=lambda _, attrs: _product_axes(attrs["adj_x"], attrs["adj_y"]),
     shape=_batch_matmul_shape,
     samples=lambda: [
         Sample(floats(2, 1, 2, 3), floats(2, 3, 2), expect=lambda x, y: np.einsum("...ij,...jk", x, y)),

@@ -9,6 +9,7 @@ from eagerly_core import dtypes
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.ops import scratch
+from eagerly_core.ops.axes import MATRICES
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.floats import DOUBLE, noise
 from eagerly_core.ops.gradient_tools import cast, conj, real_part, size_along, unbroadcast, with_shape
@@ -77,6 +78,7 @@ def _determinant_2_by_2(x: Array) -> Any:
     "MatrixInverse",
     "input: T -> output: T",
     f"adjoint: bool = False; {LAPACK}",
+    axes=MATRICES,
     shape=square_shape,
     scratch=scratch.lapack(2),
     samples=lambda: [
@@ -99,6 +101,7 @@ def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
     "MatrixDeterminant",
     "input: T -> output: T",
     LAPACK,
+    axes="...__->...",
     shape=lambda x: split_square(x)[0],
     scratch=scratch.lapack(1),
     samples=lambda: [Sample(x, expect=_determinant_2_by_2) for x in (noise(3, 2, 2), noise(2, 2, imaginary=True))],
@@ -114,6 +117,7 @@ determinant.gradient(lambda f, node, dy: [_per_matrix(f, dy) * f._Cofactors(conj
     "_Cofactors",
     "input: T -> output: T",
     LAPACK,
+    axes=MATRICES,
     shape=square_shape,
     scratch=scratch.lapack(2, squares=4, stacks=3),
     samples=lambda: [
@@ -149,6 +153,7 @@ def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
     "LogMatrixDeterminant",
     "input: T -> sign: T, log_abs_determinant: T",
     LAPACK,
+    axes="...__->...,...",
     shape=lambda x: [split_square(x)[0]] * 2,
     scratch=scratch.lapack(1),
     samples=lambda: [
@@ -182,6 +187,7 @@ def _solution_shape(matrix: Spec, rhs: Spec) -> Shape:
     "MatrixSolve",
     "matrix: T, rhs: T -> output: T",
     f"adjoint: bool = False; {LAPACK}",
+    axes="...__,..._j->..._j",
     shape=lambda matrix, rhs: _solution_shape(Spec(matrix.dtype, square_shape(matrix)), rhs),
     scratch=scratch.lapack(1),
     samples=lambda: [
@@ -233,6 +239,7 @@ def _pseudo_inverse_shape(x: Spec, rtol: Spec) -> Shape:
     "_MatrixRank",
     "input: T, rtol: Trtol -> rank: int64",
     _TOLERANT,
+    axes="...__,...->...",
     shape=lambda x, rtol: _tolerant(x, rtol)[0],
     scratch=scratch.lapack(1),
     differentiable=False,
@@ -246,6 +253,7 @@ def rank(x: Array, rtol: Array) -> Any:
     "_PseudoInverse",
     "input: T, rtol: Trtol -> output: T",
     _TOLERANT,
+    axes="...__,...->...__",
     shape=_pseudo_inverse_shape,
     scratch=scratch.lapack(0, squares=5, stacks=2),
     samples=lambda: [

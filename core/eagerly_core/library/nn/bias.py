@@ -42,6 +42,7 @@ def _bias_add_shape(value: Spec, bias: Spec, *, data_format: str) -> Shape:
     "BiasAdd",
     "value: T, bias: T -> output: T",
     f"T: {{numeric}}; {DATA_FORMAT}",
+    axes=lambda _, attrs: "...c,c->...c" if attrs["data_format"] == "NHWC" else "bc...,c->bc...",
     shape=_bias_add_shape,
     samples=lambda: [
         Sample(noise(2, 3), noise(3), expect=lambda x, b: np.array([row + b for row in x])),
@@ -63,6 +64,7 @@ def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
     "BiasAddGrad",
     "out_backprop: T -> output: T",
     f"T: {{numeric}}; {DATA_FORMAT}",
+    axes=lambda _, attrs: "...c->c" if attrs["data_format"] == "NHWC" else "bc...->c",
     shape=_channels_shape,
     samples=lambda: [
         Sample(noise(2, 3), expect=lambda dy: dy[0] + dy[1]),

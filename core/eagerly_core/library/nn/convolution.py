@@ -201,7 +201,14 @@ def _convolution(name: str, kind: _Kind, attrs: str, axes: int = 2) -> Op:
         backward(images.shape, shape := stated_sizes(sizes, attrs), dy.shape, attrs)
         return shape
 
-    @op(name, "input: T, filter: T -> output: T", attrs, shape=output_shape, samples=lambda: _samples(kind, axes, 0))
+    @op(
+        name,
+        "input: T, filter: T -> output: T",
+        attrs,
+        axes="b*->b*",
+        shape=output_shape,
+        samples=lambda: _samples(kind, axes, 0),
+    )
     @widened
     @rechecked
     def forward(images: Array, filters: Array, **attrs: Any) -> Array:
@@ -214,6 +221,7 @@ def _convolution(name: str, kind: _Kind, attrs: str, axes: int = 2) -> Op:
         f"input_sizes: {index}, filter: T, out_backprop: T -> output: T",
         attrs + index_attr,
         shape=images_shape,
+        axes="#b*,*,b*->b*",
         static=["input_sizes"],
         samples=lambda: _samples(kind, axes, 1),
     )
@@ -233,6 +241,7 @@ def _convolution(name: str, kind: _Kind, attrs: str, axes: int = 2) -> Op:
         "input: T, filter_sizes: int32, out_backprop: T -> output: T",
         attrs,
         shape=filter_shape,
+        axes="b*,*,b*->*",
         static=["filter_sizes"],
         samples=lambda: _samples(kind, axes, 2),
     )

@@ -14,6 +14,7 @@ from eagerly_core.ops.shape_rules import scalar_shape
     "L2Loss",
     "t: T -> output: T",
     "T: {float}",
+    axes="...->",
     shape=scalar_shape,
     samples=lambda: [Sample(np.array([[3.0, -4.0]]), expect=12.5)],
 )

@@ -172,7 +172,8 @@ def _pooling(rank: int) -> None:
 
     def register(name: str, inputs: str, attrs: str, kernel: Kernel, shape: Any, which: str, **more: Any) -> Op:
         name, samples = name.replace("Pool", f"Pool{suffix}"), functools.partial(_samples, rank, which)
-        return op(name, f"{inputs} -> output: T", attrs, shape=shape, samples=samples, **more)(kernel)
+        axes = "#b*,b*->b*" if "static" in more else "b*"
+        return op(name, f"{inputs} -> output: T", attrs, shape=shape, samples=samples, axes=axes, **more)(kernel)
 
     largest = register("MaxPool", "input: T", of_max, _max_pool, _pooled_shape, "max")
 

@@ -100,6 +100,7 @@ def _nearest_samples() -> list[Sample]:
     "ResizeNearestNeighbor",
     "images: T, size: int32 -> resized_images: T",
     f"T: {{real}}; {_ALIGNMENT}",
+    axes="b__c->b__c",
     shape=_resized_shape,
     static=["size"],
     samples=_nearest_samples,
@@ -114,6 +115,7 @@ def resize_nearest(images: Array, size: Array, **attrs: Any) -> Array:
     "ResizeNearestNeighborGrad",
     "grads: T, size: int32 -> output: T",
     f"T: {{real}}; {_ALIGNMENT}",
+    axes="b__c->b__c",
     shape=_resized_shape,
     static=["size"],
     samples=lambda: [Sample(_row(1, 2, 4, 8, dtype=float), _sizes(1, 2), expect=_row(3, 12, dtype=float))],
@@ -142,6 +144,7 @@ resize_nearest_grad.gradient(_by(resize_nearest.name))
     "ResizeBilinear",
     "images: T, size: int32 -> resized_images: float32",
     f"T: {{real}}; {_ALIGNMENT}",
+    axes="b__c->b__c",
     shape=_resized_shape,
     static=["size"],
     samples=lambda: [
@@ -167,6 +170,7 @@ def _original_shape(dy: Spec, images: Spec, **attrs: Any) -> Shape:
     "ResizeBilinearGrad",
     "grads: float32, original_image: T -> output: T",
     f"T: {{float}}; {_ALIGNMENT}",
+    axes="b__c",
     shape=_original_shape,
     samples=lambda: [Sample(_row(4, 8, 16, 32), _row(0, 0), half_pixel_centers=True, expect=_row(14, 46))],
 )

@@ -56,6 +56,7 @@ def _through_softmax(f: OpBuilder, y: Any, dy: Any) -> Any:
     "Softmax",
     "logits: T -> softmax: T",
     "T: {float}",
+    axes="..._",
     shape=_rows_shape,
     samples=lambda: [Sample(noise(*shape), expect=_naive_softmax) for shape in [(3,), (2, 2, 3)]],
 )
@@ -76,6 +77,7 @@ log_softmax = op(
     "LogSoftmax",
     "logits: T -> logsoftmax: T",
     "T: {float}",
+    axes="..._",
     shape=_rows_shape,
     scratch=scratch.copies(1),
     samples=lambda: [Sample(noise(2, 3), expect=lambda x: np.log(_naive_softmax(x)))],
@@ -103,6 +105,7 @@ def _naive_cross_entropy(logits: Array, targets: Array) -> list[Array]:
     "SparseSoftmaxCrossEntropyWithLogits",
     "features: T, labels: Tlabels -> loss: T, backprop: T",
     "T: {float}; Tlabels: {index} = int64",
+    axes="b_,b->b,b_",
     shape=_sparse_shape,
     samples=lambda: [
         Sample(noise(4, 3), np.array([2, 0, 1, 2]), expect=lambda x, y: _naive_cross_entropy(x, np.eye(3)[y]))
@@ -152,6 +155,7 @@ def _dense_shape(features: Spec, labels: Spec) -> list[Shape]:
     "SoftmaxCrossEntropyWithLogits",
     "features: T, labels: T -> loss: T, backprop: T",
     "T: {float}",
+    axes="b_,b_->b,b_",
     shape=_dense_shape,
     samples=lambda: [Sample(noise(4, 3), _naive_softmax(noise(4, 3, seed=1)), expect=_naive_cross_entropy)],
 )

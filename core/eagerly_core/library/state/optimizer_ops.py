@@ -9,6 +9,7 @@ from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.library.indexing.gather import add_at
 from eagerly_core.library.state.variable_ops import checked_rows
 from eagerly_core.ops import scratch
+from eagerly_core.ops.axes import ELEMENTWISE
 from eagerly_core.ops.registry import op
 from eagerly_core.specs import Spec, spec_of
 from eagerly_core.variables import VariableHandle
@@ -24,6 +25,7 @@ def _check_gradient(variable: VariableHandle, gradient: Spec) -> None:
     "ResourceApplyGradientDescent",
     "var: resource, alpha: T, delta: T ->",
     "T: {inexact}; use_locking: bool = False",
+    axes=ELEMENTWISE,
     shape=None,
     scratch=scratch.copies(1, of=slice(2, 3)),
     writes=True,
@@ -38,6 +40,7 @@ def apply_gradient_descent(var: VariableHandle, alpha: Any, delta: Any) -> tuple
     "ResourceApplyMomentum",
     "var: resource, accum: resource, lr: T, grad: T, momentum: T ->",
     "T: {inexact}; use_locking: bool = False; use_nesterov: bool = False",
+    axes=ELEMENTWISE,
     shape=None,
     scratch=scratch.copies(3, of=slice(3, 4)),
     writes=True,
@@ -74,6 +77,7 @@ _ADAM_ATTRS = "T: {float}; Tsettings: list(type)"
     "_ApplyAdam",
     f"{_ADAM_INPUTS} ->",
     _ADAM_ATTRS,
+    axes=ELEMENTWISE,
     shape=None,
     scratch=scratch.copies(5, of=slice(-1, None)),
     writes=True,
@@ -96,6 +100,7 @@ def apply_adam(
     "_ApplyAdamToRows",
     f"{_ADAM_INPUTS}, indices: Tindices ->",
     f"{_ADAM_ATTRS}; Tindices: {{integer}}",
+    axes=lambda inputs, _: f"_...,_...,_...,{',' * (len(inputs) - 5)}_...->",
     shape=None,
     writes=True,
     differentiable=False,

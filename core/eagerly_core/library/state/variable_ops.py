@@ -10,6 +10,7 @@ from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import InvalidArgumentError, NotFoundError, UnimplementedError
 from eagerly_core.library.indexing import advanced_indexing
 from eagerly_core.library.indexing.gather import add_at
+from eagerly_core.ops.axes import ELEMENTWISE
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.floats import accumulator
 from eagerly_core.ops.gradient_tools import size_along, vector_of, with_shape
@@ -66,6 +67,7 @@ def _held_shape(resource: Spec, dtype: DType) -> Shape:
 @op(
     "ReadVariableOp",
     "resource: resource -> value: dtype",
+    axes=ELEMENTWISE,
     shape=lambda resource, dtype: _held_shape(resource, dtype),
     stateful=True,
 )
@@ -88,7 +90,13 @@ def _of_dtype(resource: VariableHandle, dtype: DType) -> VariableHandle:
     return resource
 
 
-@op("VarIsInitializedOp", "resource: resource -> is_initialized: bool", shape=lambda resource: (), **_QUERY)
+@op(
+    "VarIsInitializedOp",
+    "resource: resource -> is_initialized: bool",
+    axes="...->",
+    shape=lambda resource: (),
+    **_QUERY,
+)
 def var_is_initialized(resource: VariableHandle) -> np.bool_:
     return np.bool_(resource.is_initialized())
 
@@ -104,7 +112,14 @@ def variable_shape(resource: VariableHandle, *, out_type: DType) -> Array:
     return np.array(resource.extract(np.shape), out_type)
 
 
-@op("DestroyResourceOp", "resource: resource ->", "ignore_lookup_error: bool = True", shape=None, **_WRITE)
+@op(
+    "DestroyResourceOp",
+    "resource: resource ->",
+    "ignore_lookup_error: bool = True",
+    axes=ELEMENTWISE,
+    shape=None,
+    **_WRITE,
+)
 def destroy_resource(resource: VariableHandle, *, ignore_lookup_error: bool) -> tuple[()]:
     if not resource.destroy() and not ignore_lookup_error:
         raise NotFoundError(f"{resource} was already destroyed, or never assigned")
@@ -120,26 +135,26 @@ def _check_whole(resource: Spec, value: Spec) -> None:
 _WHOLE = "resource: resource, value: dtype ->"
 
 
-@op("AssignVariableOp", _WHOLE, "validate_shape: bool = False", shape=_check_whole, **_WRITE)
+@op("AssignVariableOp", _WHOLE, "validate_shape: bool = False", axes=ELEMENTWISE, shape=_check_whole, **_WRITE)
 def assign_variable(resource: VariableHandle, value: Any) -> tuple[()]:
     resource.assign(value)
     return ()
 
 
-@op("_InitializeVariable", _WHOLE, shape=_check_whole, **_WRITE)
+@op("_InitializeVariable", _WHOLE, axes=ELEMENTWISE, shape=_check_whole, **_WRITE)
 def initialize_variable(resource: VariableHandle, value: Any) -> tuple[()]:
     """Assigns, unless another creator was first."""
     resource.assign(value, overwrite=False)
     return ()
 
 
-@op("AssignAddVariableOp", _WHOLE, "dtype: {numeric}", shape=_check_whole, **_WRITE)
+@op("AssignAddVariableOp", _WHOLE, "dtype: {numeric}", axes=ELEMENTWISE, shape=_check_whole, **_WRITE)
 def assign_add_variable(resource: VariableHandle, value: Any) -> tuple[()]:
     resource.combine(np.add, value)
     return ()
 
 
-@op("AssignSubVariableOp", _WHOLE, "dtype: {numeric}", shape=_check_whole, **_WRITE)
+@op("AssignSubVariableOp", _WHOLE, "dtype: {numeric}", axes=ELEMENTWISE, shape=_check_whole, **_WRITE)
 def assign_sub_variable(resource: VariableHandle, value: Any) -> tuple[()]:
     resource.combine(np.subtract, value)
     return ()
@@ -301,6 +316,7 @@ for _name, _ufunc, _family in (
         f"ResourceScatter{_name}",
         "resource: resource, indices: Tindices, updates: dtype ->",
         f"dtype: {{{_family}}}; Tindices: {{integer}}",
+        axes=lambda inputs, _: f"_...,*,{'_' * (inputs[1].rank or 0) + '...' if inputs[2].rank else ''}->",
         shape=_check_scatter,
         **_WRITE,
     )(_scatter_kernel(_ufunc))

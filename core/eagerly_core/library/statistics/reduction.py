@@ -5,7 +5,7 @@ import itertools
 import math
 import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from eagerly_core import dtypes
 from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import InvalidArgumentError, UnimplementedError
 from eagerly_core.ops import scratch
+from eagerly_core.ops.axes import all_but, letters, listed, without
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.floats import DOUBLE, WIDER, accumulator, rescued, total, widened
 from eagerly_core.ops.gradient_tools import broadcast_like, cast, conj, is_known, real_part, wide_gradient
@@ -42,6 +43,16 @@ def _extreme_shape(x: Spec, axes: Spec, *, keep_dims: bool = False) -> Shape:
     if x.shape and any(x.shape[axis] == 0 for axis in ints_in(axes, "the axes") or ()):
         raise InvalidArgumentError(f"an empty axis of shape {format_shape(x.shape)} has no extreme element")
     return shape
+
+
+def _reduced_axes(inputs: Sequence[Spec], attrs: Mapping[str, Any], adds: bool = False) -> str:
+    """Only a reduction that `adds` can run on pieces of the axes that it removes."""
+    reduced = listed(inputs[1])
+    kept = letters(inputs[0].rank, reduced)
+    return f"{letters(len(kept)) if adds else kept}->{kept if attrs.get('keep_dims') else without(kept, reduced)}"
+
+
+_ALONG = all_but(lambda inputs, _: listed(inputs[1]))
 
 
 def _reducer(ufunc: np.ufunc) -> Callable[..., Any]:
@@ -106,6 +117,7 @@ def _reduction(name: str, kernel: Callable[..., Any], allowed: str, reference: C
         f"keep_dims: bool = False; {attrs} Tidx: {{index}} = int32",
         shape=_extreme_shape if name in ("Max", "Min") else _reduced_shape,
         static=["reduction_indices"],
+        axes=_reduced_axes,
         differentiable=allowed != "bool",
         samples=samples,
     )(kernel)
@@ -121,7 +133,7 @@ _reduction("Any", _reducer(np.logical_or), "bool", any)
 
 
 prod.scratch = scratch.rescue(3)
-sum_.keeps_elements = True
+sum_.keeps_elements, sum_.axes = True, functools.partial(_reduced_axes, adds=True)
 sum_.shortcut(lambda inputs, _, attrs: functools.partial(_sum_along, inputs[1].value, attrs["keep_dims"]))
 mean.shortcut(lambda inputs, _, attrs: functools.partial(_mean_along, inputs[1].value, attrs["keep_dims"]))
 
@@ -183,6 +195,7 @@ def _centred_shape(x: Spec, axes: Spec) -> Shape:
     "_HalfDeviations",
     "input: T, axes: Tidx -> output: T",
     "T: {float}; Tidx: {index} = int32",
+    axes=_ALONG,
     shape=_centred_shape,
     static=["axes"],
     samples=lambda: [Sample(floats(2, 3), (1,), expect=_by_rows(lambda row: [(x - sum(row) / 3) / 2 for x in row]))],
@@ -204,6 +217,7 @@ half_deviations.gradient(lambda f, node, dy: [f._HalfDeviations(dy, node.inputs[
     "_SumOfSquares",
     "input: T, axes: Tidx, divisor: float64 -> output: T",
     "keep_dims: bool = False; root: bool = False; epsilon: float = 0; T: {inexact}; Tidx: {index} = int32",
+    axes=_reduced_axes,
     shape=lambda x, axes, divisor, *, keep_dims: _reduced_shape(x, axes, keep_dims=keep_dims),
     scratch=scratch.copies(1),
     static=["axes"],
@@ -250,6 +264,7 @@ def _position_of(name: str, method: str, reference: Callable[[list[Any]], Any]) 
         shape=shape,
         scratch=copy,
         static=["dimension"],
+        axes=_reduced_axes,
         differentiable=False,
         samples=lambda: [Sample(floats(4, 3), 1, expect=_by_rows(lambda row: row.index(reference(row))))],
     )(kernel)
@@ -292,6 +307,7 @@ def _scan(name: str, ufunc: np.ufunc, reference: Callable[[Any, Any], Any]) -> O
         "exclusive: bool = False; reverse: bool = False; T: {numeric}; Tidx: {index} = int32",
         shape=_scan_shape,
         static=["axis"],
+        axes=_ALONG,
         samples=lambda: [
             Sample(floats(2, 3), 1, expect=_by_rows(lambda row: running(row)[1:])),
             Sample(

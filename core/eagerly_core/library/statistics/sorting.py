@@ -11,6 +11,7 @@ from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.library.indexing.advanced_indexing import take_along
 from eagerly_core.library.indexing.gather import as_positions
 from eagerly_core.ops import scratch
+from eagerly_core.ops.axes import all_but, letters
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.floats import WIDER
 from eagerly_core.ops.gradient_tools import rank_of
@@ -20,6 +21,7 @@ from eagerly_core.ops.shape_rules import ints_in, require_rank, same_shape
 from eagerly_core.specs import Shape, Spec, compatible, merge_shapes, normalize_axis, spec_of
 
 _SORT_ATTRS = "T: {real, bool, time}; axis: int = -1; descending: bool = False; stable: bool = True"
+_OTHER_AXES = all_but(lambda _, attrs: [attrs["axis"]])
 _TIES = np.array([2, 1, 2, 0])
 
 
@@ -38,6 +40,7 @@ def _sorted_shape(x: Spec, *, axis: int) -> Shape:
     "Sort",
     "input: T -> output: T",
     _SORT_ATTRS,
+    axes=_OTHER_AXES,
     shape=_sorted_shape,
     scratch=scratch.copies(0.25),
     samples=lambda: [
@@ -64,6 +67,7 @@ def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
     "ArgSort",
     "input: T -> output: int64",
     _SORT_ATTRS,
+    axes=_OTHER_AXES,
     shape=_sorted_shape,
     scratch=scratch.copies(1, indices=1),
     differentiable=False,
@@ -87,6 +91,7 @@ def _search_shape(sorted_inputs: Spec, values: Spec) -> Shape:
     "SearchSorted",
     "sorted_inputs: T, values: T -> output: int64",
     "T: {real, bool, time}; side: {'left', 'right'} = 'left'",
+    axes="k,...->...",
     shape=_search_shape,
     differentiable=False,
     samples=lambda: [
@@ -102,6 +107,7 @@ def search_sorted(sorted_inputs: Array, values: Array, *, side: Any) -> Any:
     "IsIn",
     "elements: T, candidates: T -> output: bool",
     "T: {numeric, bool, time}; invert: bool = False",
+    axes=lambda inputs, attrs: f"...,{'*' if attrs['invert'] else letters(inputs[1].rank)}->...",
     shape=same_shape,
     scratch=scratch.copies(3, indices=2),
     differentiable=False,
