@@ -18,7 +18,7 @@ UFUNCS = sorted({each for each in vars(np).values() if isinstance(each, np.ufunc
 CALLS = """
 all any amax amin argmax argmin argsort around atleast_1d atleast_2d column_stack copy count_nonzero cumprod cumsum diag
 diagonal diff flip fliplr flipud hstack imag max mean median min matrix_transpose nonzero ones_like prod ptp ravel real
-round sort squeeze stack std sum trace transpose tril triu unstack var vstack where zeros_like concatenate
+round sort unique squeeze stack std sum trace transpose tril triu unstack var vstack where zeros_like concatenate
 linalg.cholesky linalg.det linalg.eigvalsh linalg.inv linalg.matrix_norm linalg.norm linalg.pinv linalg.slogdet
 linalg.svdvals linalg.vector_norm fft.fft fft.ifft fft.rfft fft.irfft
 sum(m,0,keepdims=True) mean(m,1) std(m,0,ddof=1) cumsum(m,1) argmax(m,0) sort(m,None) round(m,1) round(m*90,-1)
@@ -29,6 +29,7 @@ where(m>1,m,0) clip(m,0,1) clip(m,max=1) full_like(m,2) empty_like(m)[:0] astype
 searchsorted(np.sort(m[0]),m) take_along_axis(m,np.argsort(m),1) bincount(np.argmax(m,0)) cumulative_sum(m,axis=0)
 cumulative_prod(m,axis=1) linalg.solve(m,M) linalg.norm(m,1) linalg.norm(m,axis=0) linalg.norm(m,2,(1,0),True)
 linalg.matrix_power(m,2) linalg.eigh(m)[0] linalg.svd(m)[1] linalg.qr(m)[1]**2 add.reduce(m) maximum.reduce(m,axis=1)
+unique_all fft.fft2 fft.ifft2 fft.rfft2 fft.irfft2 linalg.matrix_rank linalg.lstsq(m[:,:2],M[0]) linalg.lstsq(m,m)
 hsplit(m,3) vsplit(m,[1]) meshgrid(m[0],m[1]) multiply.accumulate(m) subtract.outer(m[0],m)
 """.split()  # noqa: SIM905
 QUESTIONS = [np.shape, np.ndim, np.size, np.iscomplexobj, np.isrealobj, np.result_type]

@@ -266,6 +266,19 @@ def _shape(a: Any) -> Any:
     return a.shape
 
 
+def _unique_floats(ar: Tensor) -> Tensor:
+    """NumPy keeps one NaN, where the standard keeps all."""
+    values = eg.unique_values(ar)
+    return values[: len(values) - max(int(eg.count_nonzero(eg.isnan(values))) - 1, 0)]
+
+
+def _lstsq(a: Tensor, b: Tensor, rcond: Any = None) -> tuple[Tensor, ...]:
+    """NumPy gives residuals only for a tall matrix of full rank."""
+    solution, residuals, rank, singular = linalg.lstsq(a, b, rcond)
+    has_residuals = len(a) > a.shape[1] and (SCOPE.get().tracer is not None or int(rank) == a.shape[1])
+    return solution, residuals if has_residuals else residuals[:0], rank, singular
+
+
 def _like(ours: Any) -> Callable[..., Any]:
     return lambda a, dtype=None: ours(a, dtype=dtype)
 
@@ -290,7 +303,25 @@ def _transform(ours: Any) -> Callable[..., Any]:
     return transform
 
 
+def _plane_transform(ours: Any) -> Callable[..., Any]:
+    def transform(a: Any, s: Any = None, axes: Any = (-2, -1), norm: str | None = None) -> Any:
+        x = floating(a)
+        if ours is not fft.rfftn and x.dtype not in dtypes.COMPLEX:
+            x = x + 0j
+        return ours(x, s=s, axes=axes, norm=norm or "backward")
+
+    return transform
+
+
 FUNCTIONS |= {
+    np.unique: lambda ar: eg.unique_values(ar) if ar.dtype not in dtypes.INEXACT else _unique_floats(ar),
+    np.unique_all: eg.unique_all,
+    np.linalg.lstsq: _of_floats(_lstsq, count=2),
+    np.linalg.matrix_rank: lambda A: linalg.matrix_rank(floating(A)),
+    **{
+        getattr(np.fft, f"{name}2"): _plane_transform(getattr(fft, f"{name}n"))
+        for name in ("fft", "ifft", "rfft", "irfft")
+    },
     np.ndim: lambda a: a.ndim,
     np.size: lambda a, axis=None: math.prod(_shape(a)) if axis is None else _shape(a)[axis],
     np.iscomplexobj: lambda x: x.dtype in dtypes.COMPLEX,
