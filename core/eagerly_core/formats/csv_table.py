@@ -3,7 +3,7 @@
 import functools
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -55,9 +55,9 @@ class TextTable(Table):
         can_cut = layout.top_bytes is not None and layout.width > 1 and not self._options.skip_footer
         start, stop = (self._cut(at) if can_cut else at and reader.size for at in (span.start, span.stop))
         last = max((at for at, name in enumerate(self.names) if name), default=layout.width - 1)
-        for batch in self.batches(range(start, stop)) if start < stop else ():
+        for batch in self.batches(columns, range(start, stop)) if start < stop else ():
             self.check_widths(batch, max(last, *columns))
-            yield [self._cells(batch, [at], fills_gaps=True) for at in columns]
+            yield self.cells(batch, columns, fills_gaps=True)
 
     def _cut(self, offset: int) -> int:
         """Where the next line starts. The title and the header stay with the start of the file."""
@@ -69,10 +69,10 @@ class TextTable(Table):
             offset += len(piece)
         return min(offset, reader.size)
 
-    def batches(self, span: range | None = None) -> Iterator[_Batch]:
-        """The rows of data, without the footer."""
+    def batches(self, typed: Sequence[int] = (), span: range | None = None) -> Iterator[_Batch]:
+        """The rows of data, without the footer. `typed` is as for `full_columns`."""
         footer, held = self._options.skip_footer, list[_Batch]()
-        for batch in self._split_ahead(span):
+        for batch in self._split_ahead(frozenset(typed), span):
             held += [batch] * bool(batch.rows)
             while sum(len(batch.rows) for batch in held[1:]) > (footer or 0):
                 yield held.pop(0)
@@ -90,19 +90,19 @@ class TextTable(Table):
         with csv_text.decoded(self._reader, self._options.encoding, span) as text:
             yield from csv_text.blocks(text, layout.delimiter, 0 if span and span.start else layout.skipped, size)
 
-    def _split_ahead(self, span: range | None) -> Iterator[_Batch]:
+    def _split_ahead(self, typed: Collection[int], span: range | None) -> Iterator[_Batch]:
         """Other threads split the next blocks while the caller converts one."""
         with ThreadPoolExecutor(_AHEAD, "eagerly-csv") as pool:
             coming = []
             for block in self._blocks(span):
-                coming.append(pool.submit(self._split, block))
+                coming.append(pool.submit(self._split, block, typed, self._mark if typed else ""))
                 if len(coming) > _AHEAD:
                     yield coming.pop(0).result()
             yield from (each.result() for each in coming)
 
-    def _split(self, block: Block) -> _Batch:
+    def _split(self, block: Block, typed: Collection[int] = (), mark: str = "") -> _Batch:
         width = self._layout.width
-        if (columns := csv_text.full_columns(block, self._layout.delimiter, width)) is None:
+        if (columns := csv_text.full_columns(block, self._layout.delimiter, width, typed, mark)) is None:
             rows = [self._fitted(record.cells) for record in self._records(block)]
             columns = [pa.array([row[at] for row in rows], pa.string()) for at in range(width)]
         return _Batch(block, columns, range(len(columns[0])))
@@ -132,7 +132,10 @@ class TextTable(Table):
         return next(itertools.islice(self._records(batch.block), batch.rows[row], None))
 
     def _check_not_a_total(self, batch: _Batch) -> None:
-        cells = [(column[-1].as_py() or "").strip() for column in batch.columns]
+        cells = [
+            (column[-1].as_py() or "").strip() if csv_text.is_text(column) else "0" * column[-1].is_valid
+            for column in batch.columns
+        ]
         column, label = next(((at, cell) for at, cell in enumerate(cells) if cell), (0, ""))
         if _TOTAL.fullmatch(label):
             raise InvalidArgumentError(
@@ -141,7 +144,7 @@ class TextTable(Table):
             )
 
     def check_widths(self, batch: _Batch, last: int) -> None:
-        if (cells := batch.column(last)).null_count:
+        if csv_text.is_text(cells := batch.column(last)) and cells.null_count:
             row, found, _ = self._record(batch, pc.index(cells.is_null(), True).as_py())
             raise InvalidArgumentError(
                 f"{self._reader.path}, row {row}, column {min(len(found), self._layout.width) + 1}: the row has "
@@ -156,24 +159,18 @@ class TextTable(Table):
             return self._options.decimal
         return decimal_mark(pa.concat_arrays(self._split(next(self._blocks())).columns), self._layout.delimiter)
 
-    def _cells(self, batch: _Batch, columns: Sequence[int], fills_gaps: bool = False) -> TextCells:
-        """The cells of these columns, one column after another."""
+    def cells(self, batch: _Batch, columns: Sequence[int], fills_gaps: bool) -> list[TextCells]:
+        as_text = functools.cache(lambda: self._split(batch.block)._replace(rows=batch.rows))
 
-        def where(index: Sequence[int]) -> str:
-            column, row = divmod(index[0], len(batch.rows))
-            at = columns[column]
-            name = f" ({self.names[at]!r:.80})" if self.names[at] else ""
-            return f"{self._reader.path}, row {self._record(batch, row).row}, column {at + 1}{name}"
+        def one(at: int) -> TextCells:
+            def where(index: Sequence[int]) -> str:
+                name = f" ({self.names[at]!r:.80})" if self.names[at] else ""
+                return f"{self._reader.path}, row {self._record(batch, index[0]).row}, column {at + 1}{name}"
 
-        cells = pa.concat_arrays(map(batch.column, columns))
-        return TextCells(cells, where, self._options.missing, fills_gaps, self._mark)
+            missing = self._options.missing
+            return TextCells(batch.column(at), where, missing, fills_gaps, self._mark, lambda: as_text().column(at))
 
-    def matrix(self, batch: _Batch, columns: Sequence[int], dtype: DType) -> Array:
-        exact = self._options.dtype is None
-        try:
-            return self._cells(batch, columns).read(dtype, exact).reshape(len(columns), -1).T
-        except InvalidArgumentError:  # One by one, the error is about the first column that has any.
-            return np.stack([self._cells(batch, [at]).read(dtype, exact) for at in columns], axis=1)
+        return list(map(one, columns))
 
     def survey(self) -> tuple[int, range]:
         """The number of rows, and the columns without any empty margins."""
@@ -199,7 +196,7 @@ class TextMatrix(Source):
     """A text table as one array."""
 
     def __init__(self, reader: Reader, options: Options) -> None:
-        self._path = reader.path
+        self._path, self._exact = reader.path, options.dtype is None
         self._table = table = TextTable(reader, options)
         rows, self._kept = table.survey()
         self.shape = (rows, len(self._kept))
@@ -217,11 +214,12 @@ class TextMatrix(Source):
         self, start: int, stop: int, columns: Sequence[int] | None, dtype: DType, runtime: Runtime
     ) -> Iterator[Array]:
         chosen, done = self._kept if columns is None else [self._kept[at] for at in columns], 0
-        for batch in self._table.batches():
+        for batch in self._table.batches(chosen):
             part = batch._replace(rows=batch.rows[max(0, start - done) : stop - done])
             if part.rows:
                 self._table.check_widths(part, self._kept[-1])
-                yield self._table.matrix(part, chosen, dtype)
+                cells = self._table.cells(part, chosen, fills_gaps=False)
+                yield np.stack([column.read(dtype, self._exact) for column in cells]).T
             if (done := done + len(batch.rows)) >= stop:
                 return
 

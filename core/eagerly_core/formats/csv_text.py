@@ -10,7 +10,7 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -134,32 +134,48 @@ def records(path: str, block: Block, delimiter: str) -> Iterator[Record]:
         ) from None
 
 
-def full_columns(block: Block, delimiter: str, width: int) -> list[Any] | None:
-    """The cells as pyarrow arrays of text, unless some row is empty, oddly quoted or of another width."""
+def full_columns(block: Block, delimiter: str, width: int, typed: Collection[int], mark: str) -> list[Any] | None:
+    """The cells as pyarrow arrays, unless some row is empty, oddly quoted or of another width.
+
+    They are text, except those of the `typed` columns in which all are plain numbers, ISO 8601 times or gaps.
+    """
     text, has_quotes = block.text, '"' in block.text
     if block.is_oddly_quoted or "\x1a" in text or (has_quotes and delimiter == " "):
         return None
     if delimiter == " ":
         text = "\n".join(map(" ".join, map(str.split, io.StringIO(text, newline="")))) + "\n"
+    if any(letter in text and f"0{letter}" in text for letter in "xX"):  # pyarrow would read 0x10 as 16.
+        typed = ()
     content, names = text.encode(), list(map(str, range(width)))
     try:
         table = pyarrow.csv.read_csv(
             pa.py_buffer(content),
             pyarrow.csv.ReadOptions(use_threads=False, block_size=len(content) + 1, column_names=names),
             pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=width > 1),
-            pyarrow.csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, pa.string())),
+            pyarrow.csv.ConvertOptions(
+                column_types={name: pa.string() for at, name in enumerate(names) if at not in typed},
+                check_utf8=False,
+                null_values=["", "NA"],
+                true_values=[],
+                false_values=[],
+                decimal_point=mark[:1] or "\x1a",  # With an unknown mark, only integers are plain.
+            ),
         )
     except pa.ArrowInvalid:
         return None
     columns = [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
     if not has_quotes and " " in text:
-        columns = [pc.ascii_ltrim(column, " ") for column in columns]
+        columns = [pc.ascii_ltrim(column, " ") if is_text(column) else column for column in columns]
     blank = True
-    for column in columns:
-        blank = pc.and_(pc.equal(pc.utf8_trim_whitespace(column), ""), blank)
+    for column in sorted(columns, key=is_text):
+        blank = pc.and_(pc.equal(pc.utf8_trim_whitespace(column), "") if is_text(column) else column.is_null(), blank)
         if not blank.true_count:
             return columns
     return None
+
+
+def is_text(cells: Any) -> bool:
+    return bool(pa.types.is_string(cells.type))
 
 
 def quoted(text: str) -> str:

@@ -115,7 +115,7 @@ class ParquetTable(Source, Table):
 class _TypedCells(Cells):
     stored: DType
 
-    def infer(self, so_far: DType | None) -> Array | None:
+    def infer(self) -> Array | None:
         if pa.types.is_null(self.cells.type):
             return None
         if not self.cells.null_count or self.stored.kind in "OMm":

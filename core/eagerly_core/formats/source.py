@@ -72,11 +72,8 @@ class Cells(abc.ABC):
         """The values as `dtype`. `exact` is as for `casts.cast`."""
 
     @abc.abstractmethod
-    def infer(self, so_far: DType | None) -> Array | None:
-        """The values in a dtype that suits them, with NaN or NaT in gaps. None if all are gaps and show no dtype.
-
-        `so_far` is the dtype that the column's other cells need.
-        """
+    def infer(self) -> Array | None:
+        """The values in a dtype that suits them, with their gaps filled. None if all are gaps and show no dtype."""
 
 
 class Table(abc.ABC):

@@ -99,7 +99,7 @@ class _Column:
         if self._chosen or self._needed == dtypes.string:
             self.pieces.append(cells.read(self._needed, exact=False))
             return
-        values = cells.infer(self._needed if self.kinds - {GAP} else None)
+        values = cells.infer()
         if (kind := GAP if values is None else dtypes.name(values.dtype)) not in self.kinds:
             self.kinds.add(kind)
             self._needed = _common_dtype(self.kinds, self._missing)
