@@ -276,7 +276,7 @@ def _lstsq(a: Tensor, b: Tensor, rcond: Any = None) -> tuple[Tensor, ...]:
     """NumPy gives residuals only for a tall matrix of full rank."""
     solution, residuals, rank, singular = linalg.lstsq(a, b, rcond)
     has_residuals = len(a) > a.shape[1] and (SCOPE.get().tracer is not None or int(rank) == a.shape[1])
-    return solution, residuals if has_residuals else residuals[:0], rank, singular
+    return solution, residuals if has_residuals else residuals[:0], eg.astype(rank, dtypes.int32), singular
 
 
 def _like(ours: Any) -> Callable[..., Any]:

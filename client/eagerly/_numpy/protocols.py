@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from eagerly._distributed.mesh import splits
 from eagerly._numpy.functions import FUNCTIONS, Lacking
 from eagerly._numpy.ufuncs import ufunc_method
 from eagerly._readable import is_recorded
@@ -91,6 +92,12 @@ def _on_host(
             f"eagerly cannot trace this call of NumPy's {name}, whose result would be frozen in the graph; "
             "write it with eagerly's functions, call it outside the traced code, or make it an op with eg.register_op"
         )
+    for leaf in nests.flatten((args, keywords)):
+        if isinstance(leaf, Operand) and any(leaf.sharding or ()) and (leaf._spec.nbytes or 0) > splits.GATHER_LIMIT:
+            raise UnimplementedError(
+                f"this call of NumPy's {name} cannot run on a mesh, and {leaf._spec} is too large to fetch unasked; "
+                "pass its numpy() if it fits the client, or work on its pieces with mesh.map"
+            )
     candidates = [*nests.flatten(keywords.get("out")), *(args[:1] if writes_to_first else ())]
     # NumPy writes to a copy of each of these, which is then stored.
     written = {id(each): (each, each.numpy().copy()) for each in candidates if isinstance(each, Writable)}

@@ -57,15 +57,18 @@ class Call:
         if rule is None or not self.is_known:
             return self.on_whole()
         axes = notation.spell_out(rule, [x._spec for x in self.inputs], self.attrs, self.outputs)
-        operands = [planner.Operand(x._spec, self.mesh.split_of(x), bool(x._value.backend.pull)) for x in self.inputs]
-        cut = planner.choose(axes, operands, self.outputs, self.mesh.size)
+        cut = planner.choose(axes, self._operands, self.outputs, self.mesh.size)
         if cut is None:
             return self.on_whole()
         results = self._in_blocks(axes, cut) or self._on_pieces(axes, cut)
-        if len(results) == 1 and not self.op.stateful and not any(x.split for x in operands):
+        if len(results) == 1 and not self.op.stateful and not any(map(self.mesh.split_of, self.inputs)):
             self.was_direct = False
             return [self._generated(results[0]._value, axes)]
         return results
+
+    @property
+    def _operands(self) -> list[planner.Operand]:
+        return [planner.Operand(x._spec, self.mesh.split_of(x), bool(x._value.backend.pull)) for x in self.inputs]
 
     @property
     def is_known(self) -> bool:
@@ -91,7 +94,7 @@ class Call:
         else:
             results = [mesh.joined(parts, None) for parts in self._each(inputs)]
             self.was_direct = not split_inputs
-        if split_inputs or not any(x._value.backend is mesh for x in inputs):
+        if split_inputs or planner.grows(self._operands, self.outputs):
             results = [mesh.laid_out(y, splits.automatic(y._spec, mesh.size)) for y in results]
             self.was_direct &= not any(map(mesh.split_of, results))
         return results

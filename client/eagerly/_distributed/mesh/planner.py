@@ -38,7 +38,7 @@ def choose(axes: Axes, inputs: Sequence[Operand], outputs: Sequence[Spec], membe
     spread = total_bytes(x.spec for x in inputs if x.split)
     if not any(x.split for x in inputs):
         return _for_new(axes, inputs, outputs, members)
-    options: list[Cut | None] = [*kept, *(fresh if spread >= splits.SPLIT_FROM or _grows(inputs, outputs) else ())]
+    options: list[Cut | None] = [*kept, *(fresh if spread >= splits.SPLIT_FROM or grows(inputs, outputs) else ())]
     if spread < splits.SPLIT_FROM or not options:
         options.append(None)
 
@@ -49,20 +49,20 @@ def choose(axes: Axes, inputs: Sequence[Operand], outputs: Sequence[Spec], membe
         summed = total_bytes(spec for spec, term in zip(outputs, axes.outputs, strict=True) if cut.label not in term)
         # How much more than its share the busiest member would have.
         excess = members * max(map(len, Split(0, cut.bounds).runs)) / (cut.bounds[-1] or 1) - 1
-        burden = total_bytes(outputs) if _grows(inputs, outputs) else spread * (cut not in kept) + 1e-3
+        burden = total_bytes(outputs) if grows(inputs, outputs) else spread * (cut not in kept) + 1e-3
         return moved + (members - 1) * summed + excess * burden
 
     return min(options, key=cost)
 
 
-def _grows(inputs: Sequence[Operand], outputs: Sequence[Spec]) -> bool:
+def grows(inputs: Sequence[Operand], outputs: Sequence[Spec]) -> bool:
     """Whether the outputs are large, and far larger than what the mesh holds of the inputs."""
     return total_bytes(outputs) >= max(splits.SPLIT_FROM, 2 * total_bytes(x.spec for x in inputs if x.on_mesh) + 1)
 
 
 def _for_new(axes: Axes, inputs: Sequence[Operand], outputs: Sequence[Spec], members: int) -> Cut | None:
     """With no split input, the work is shared only if a large tensor would otherwise be made on every member."""
-    if not outputs or not _grows(inputs, outputs):
+    if not outputs or not grows(inputs, outputs):
         return None
     term = axes.outputs[0]
     sizes = [0 if label is None else axes.sizes[label] for label in term]
