@@ -1,24 +1,23 @@
 """Data files, read and written by the device itself: npy, npz, safetensors, CSV and Parquet."""
 
 import codecs
-import contextlib
-import itertools
 import json
 import numbers
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypedDict, Unpack, overload
 
+from eagerly._distributed.mesh.backend import MeshBackend
 from eagerly._distributed.parallel import ParallelDevice
+from eagerly._distributed.table_shares import load_shares
 from eagerly._runtime import dispatch, nests
-from eagerly._runtime.backend import Backend, Value
+from eagerly._runtime.backend import Backend
 from eagerly._runtime.devices import DeviceLike, as_device
 from eagerly._runtime.scope import SCOPE
 from eagerly._tensor import Operand, Tensor, raw_ops
 from eagerly_core import dtypes
 from eagerly_core.dtypes import DType
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError
-from eagerly_core.formats import tables
 from eagerly_core.formats.casts import exact_array
 from eagerly_core.fs.paths import PathLike, as_text
 from eagerly_core.library.system import data_files
@@ -140,7 +139,8 @@ def load_table(
 
     `paths` is a file, a folder, a pattern as for `glob`, or a list of those. The rows of all files are joined, in the
     order of the list and then of the files' names, in which `part-2` comes before `part-10`. A folder stands for all
-    tables below it, except those whose names start with `_` or `.`. Columns are matched by name.
+    tables below it, except those whose names start with `_` or `.`. Columns are matched by name. On a mesh, each
+    member reads its own share of the rows.
 
     A CSV column is bools, int64, float64, ISO 8601 times or else strings, whichever holds all its cells. `dtype`
     chooses for some columns, as in `{"zip": "string"}`. A gap is NaN, NaT or "", so integers with gaps become float64,
@@ -159,76 +159,13 @@ def load_table(
     named = {name: dtypes.name(dtypes.as_dtype(each)) for name, each in (dtype or {}).items()}
     request = {**_request([], options), "columns": chosen, "dtypes": named}
     backend = _place(device)
-    if backend.is_composite:
+    mesh = backend if isinstance(backend, MeshBackend) else None
+    if backend.is_composite and mesh is None:
         raise InvalidArgumentError(f"load_table needs a plain device or a mesh, not {backend.device}")
-    return {name: part for name, (part,) in _load_shares([backend], listed, request).items()}
-
-
-def _load_shares(members: Sequence[Backend], paths: list[str], request: dict[str, Any]) -> dict[str, list[Tensor]]:
-    """Each column as a part on each member, which reads the rows in an equal share of the files' bytes."""
-    table = _ask(data_files.describe_table, members[0].device, request=json.dumps({**request, "paths": paths}))
-    request = {**request, "kinds": table["kinds"]}
-    parts = None
-    if len(members) > 1:
-        # A cut in a CSV file may fall inside a quoted cell, which the member before it then finds unclosed.
-        # Whole files are read rightly, and their errors have the right row.
-        with contextlib.suppress(InvalidArgumentError):
-            parts = _agreed(members, _spans(table["files"], len(members), cut=True), request)
-    parts = parts or _agreed(members, _spans(table["files"], len(members), cut=False), request)
-    empty = [name for name in table["unnamed"] if request["kinds"][name] == [tables.GAP] and not request["columns"]]
-    return {name: each for name, each in parts.items() if name not in empty}
-
-
-def _spans(files: Sequence[tuple[str, int]], count: int, cut: bool) -> list[list[tuple[str, int, int, int]]]:
-    """For each of `count` members, its files with the bounds of its bytes in each, and their sizes."""
-    starts = [0, *itertools.accumulate(size for _, size in files)]
-    bounds = [starts[-1] * member // count for member in range(count + 1)]
-    if not cut:
-        bounds = [min(starts, key=lambda start: abs(start - bound)) for bound in bounds]
-    return [
-        [
-            (path, max(low - start, 0), min(high - start, size), size)
-            for (path, size), start in zip(files, starts, strict=False)
-            if max(low, start) < min(high, start + size) or not size
-        ]
-        for low, high in itertools.pairwise(bounds)
-    ]
-
-
-def _agreed(members: Sequence[Backend], spans: Sequence[Any], request: dict[str, Any]) -> dict[str, list[Tensor]]:
-    """Reads the shares, and again if any member meets cells that need another dtype. It updates the request's kinds."""
-    kinds = request["kinds"]
-    while True:
-        found = tables.dtypes_for(request)
-        shares = [
-            member.execute(
-                data_files.load_table, (), (("T", found), ("request", json.dumps({**request, "spans": own})))
-            )
-            for member, own in zip(members, spans, strict=True)
-        ]
-        answers = _answers([share[0] for share in shares])
-        for at, name in enumerate(kinds):
-            kinds[name] = sorted({kind for answer in answers for kind in answer["kinds"][at]})
-        if tables.dtypes_for(request) == found and all(answer["fits"] for answer in answers):
-            break
-        del shares
-    for share, answer in zip(shares, answers, strict=True):
-        for value in share[1:]:
-            value.spec = value.spec._replace(shape=(answer["rows"],))
-    return {name: [Tensor(share[at]) for share in shares] for at, name in enumerate(kinds, 1)}
-
-
-def _answers(values: Sequence[Value]) -> list[Any]:
-    """Waits for all before it raises, so that no member's error is left to be reported later."""
-    answers, failures = [], []
-    for value in values:
-        try:
-            answers.append(json.loads(value.backend.download(value).tobytes()))
-        except InvalidArgumentError as error:
-            failures.append(error)
-    if failures:
-        raise failures[0]
-    return answers
+    members = [backend] if mesh is None else [member._backend for member in mesh.members]
+    table = _ask(data_files.describe_table, members[0].device, request=json.dumps({**request, "paths": listed}))
+    shares = load_shares(members, table, request)
+    return {name: parts[0] if mesh is None else mesh.joined(parts, 0) for name, parts in shares.items()}
 
 
 def info(path: PathLike, key: str | None = None, device: DeviceLike | None = None, **options: Unpack[_Options]) -> Info:

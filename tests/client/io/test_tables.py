@@ -11,7 +11,6 @@ import pytest
 
 import eagerly as eg
 from eagerly import errors
-from eagerly._runtime.devices import as_device
 from object_stores import gcs_bucket, gcs_server  # noqa: F401
 from support import T0, T1, T2
 
@@ -180,11 +179,10 @@ def test_what_holds_no_table_is_named(tmp_path):
 
 
 def load_on_three(path, **options):
-    """The joined columns, and the number of rows that each worker read."""
-    request = {"format": None, "options": options, "columns": None, "dtypes": {}}
-    parts = eg.io._load_shares([as_device(each)._backend for each in (T0, T1, T2)], [str(path)], request)
-    joined = {name: np.concatenate([part.numpy() for part in column]) for name, column in parts.items()}
-    return joined, [len(part) for part in next(iter(parts.values()))]
+    """The columns, and the number of rows that each worker read."""
+    columns = eg.io.load_table(path, device=eg.Mesh([T0, T1, T2]), **options)
+    (sharding,) = {column.sharding for column in columns.values()}
+    return columns, np.diff(sharding.bounds)
 
 
 @pytest.mark.parametrize("kind", ["csv", "parquet"])
@@ -218,7 +216,7 @@ NUMBERED = "".join(f"{n},x\n" for n in range(3000))
 def test_a_file_that_cannot_be_cut_is_read_whole(ctx, tmp_path, content, options, notes):
     (tmp_path / "t.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
     columns, _ = load_on_three(tmp_path / "t.csv", **options)
-    assert (columns["n"].tolist(), columns["note"].tolist()) == (list(range(len(notes))), notes)
+    assert (columns["n"].numpy().tolist(), columns["note"].numpy().tolist()) == (list(range(len(notes))), notes)
     ctx.sync()
 
 
@@ -226,4 +224,26 @@ def test_an_error_in_a_later_share_has_its_row_in_the_file(ctx, tmp_path):
     (tmp_path / "t.csv").write_text("n,note\n" + NUMBERED + "1,2,3\n")
     with pytest.raises(errors.InvalidArgumentError, match="row 3002, column 3"):
         load_on_three(tmp_path / "t.csv")
+    ctx.sync()
+
+
+def test_a_table_is_analysed_on_the_mesh(ctx, tmp_path):
+    write(table := frame(3000), tmp_path / "t.csv")
+    with eg.device(eg.Mesh([T0, T1, T2])):
+        when = eg.io.load_table(tmp_path / "t.csv", columns=["when"])["when"]
+    expected = table["when"].to_numpy()
+    for program in [
+        lambda xp, x: xp.sort(x),
+        lambda xp, x: xp.argsort(x, stable=True),
+        lambda xp, x: xp.max(x),
+        lambda xp, x: xp.argmin(x[~xp.isnan(x)]),
+        lambda xp, x: xp.diff(x),
+        lambda xp, x: x[[2999, 4, 0]],
+        lambda xp, x: (x - xp.min(x[~xp.isnan(x)])) / np.timedelta64(1, "h"),
+        lambda xp, x: xp.where(x > np.datetime64("2024-02-01"), x, np.datetime64("NaT")),
+        lambda xp, x: xp.searchsorted(xp.sort(x), x),
+        lambda xp, x: xp.unique_counts(xp.astype(x[~xp.isnan(x)], "datetime64[M]")).counts,
+    ]:
+        np.testing.assert_array_equal(program(eg, when).numpy(), program(np, expected), strict=True)
+    assert (when - when).sharding == when.sharding
     ctx.sync()

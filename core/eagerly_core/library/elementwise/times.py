@@ -7,6 +7,7 @@ import numpy as np
 from eagerly_core import dtypes
 from eagerly_core.dtypes import DType
 from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.ops.axes import ELEMENTWISE
 from eagerly_core.ops.registry import Op, Sample, op
 from eagerly_core.ops.shape_rules import broadcast_shape
 from eagerly_core.specs import Shape, Spec
@@ -32,6 +33,7 @@ def _arithmetic(name: str, ufunc: np.ufunc, x: dtypes.Array, y: dtypes.Array, ex
         f"_Time{name}",
         "x: Tx, y: Ty -> z: Tout",
         "Tx: {time, real, bool}; Ty: {time, real, bool}",
+        axes=ELEMENTWISE,
         shape=shape,
         differentiable=False,
         samples=lambda: [Sample(x, y, Tout=expected.dtype, expect=expected)],
