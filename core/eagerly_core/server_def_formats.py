@@ -39,11 +39,8 @@ def read_bytes(data: bytes) -> object:
     # Both messages start with field 1, and each task brings a field 2, whose tag no text has.
     if not data.startswith(_BYTE_ORDER_MARKS) and data.startswith(b"\n") and b"\x12" in data:
         return _read_binary(data)
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        text = data.decode("latin-1")  # Names and addresses are ASCII, so any legacy code page reads alike.
-    return read_text(text)
+    # Names and addresses are ASCII, so only a comment can be in a legacy code page.
+    return read_text(data.decode(json.detect_encoding(data), errors="replace"))
 
 
 def read_text(text: str) -> object:
