@@ -85,10 +85,11 @@ class TextTable(Table):
             left -= len(batch.rows)
 
     def _blocks(self, span: range | None = None) -> Iterator[Block]:
-        layout = self._layout
+        layout, span = self._layout, span or range(self._reader.size)
+        skipped = 0 if span.start else layout.skipped
         size = csv_text.BLOCK * min(1 + layout.width // 128, 8)  # Each column of a block has a fixed cost.
         with csv_text.decoded(self._reader, self._options.encoding, span) as text:
-            yield from csv_text.blocks(text, layout.delimiter, 0 if span and span.start else layout.skipped, size)
+            yield from csv_text.blocks(text, layout.delimiter, skipped, size, is_cut=span.stop < self._reader.size)
 
     def _split_ahead(self, typed: Collection[int], span: range | None) -> Iterator[_Batch]:
         """Other threads split the next blocks while the caller converts one."""

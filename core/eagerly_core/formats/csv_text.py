@@ -95,8 +95,11 @@ def _matches(text: str, pattern: str) -> bool:
     return bool(pc.match_substring_regex(pa.array([text]), pattern)[0].as_py())
 
 
-def blocks(text: io.TextIOWrapper, delimiter: str, skipped: int, size: int) -> Iterator[Block]:
-    """The text after `skipped` lines, cut between rows about every `size` characters."""
+def blocks(text: io.TextIOWrapper, delimiter: str, skipped: int, size: int, is_cut: bool = False) -> Iterator[Block]:
+    """The text after `skipped` lines, cut between rows about every `size` characters.
+
+    `is_cut` says that the file goes on after the text, which must then not end inside quotes.
+    """
     row = 1 + sum(1 for _ in itertools.islice(iter(lambda: text.readline(_LONGEST), ""), skipped))
     ends = rf"\x{ord(delimiter):02x}\r\n"
     well_quoted = rf'^(?:(?:"(?:[^"]|"")*"|[^" {ends}][^{ends}]*|)[{ends}])*$'
@@ -104,6 +107,8 @@ def blocks(text: io.TextIOWrapper, delimiter: str, skipped: int, size: int) -> I
     while lines := read_lines(text, size):
         while (is_odd := '"' in lines and not _matches(lines, well_quoted)) and _matches(lines, ends_in_quotes):
             if len(lines) > _LONGEST + size or not (more := read_lines(text, BLOCK)):
+                if is_cut:
+                    raise InvalidArgumentError("this share of the file may end inside a quoted cell")
                 break
             lines += more
         yield Block(row, lines, is_odd)

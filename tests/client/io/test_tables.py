@@ -205,13 +205,14 @@ NUMBERED = "".join(f"{n},x\n" for n in range(3000))
     ("content", "options", "notes"),
     [
         ('n,note\n0,"' + NUMBERED + '"\n1,y\n', {}, [NUMBERED, "y"]),
+        (('n,note\n0,"' + NUMBERED + '"\n1,y\n').replace(",", "\t"), {}, [NUMBERED.replace(",", "\t"), "y"]),
         ("a long title\n" * 100 + "n,note\n0,x\n1,y\n", {}, ["x", "y"]),
         ("n,note\n" + NUMBERED, {"skip_footer": 2998}, ["x", "x"]),
         (("n,note\n" + NUMBERED).replace("\n", "\r"), {}, ["x"] * 3000),
         (("n,note\n" + NUMBERED).encode("utf-16"), {}, ["x"] * 3000),
         (gzip.compress(("n,note\n" + NUMBERED).encode(), mtime=0), {}, ["x"] * 3000),
     ],
-    ids=["rows inside quotes", "title", "footer", "cr", "utf-16", "gzip"],
+    ids=["rows inside quotes", "the same with tabs", "title", "footer", "cr", "utf-16", "gzip"],
 )
 def test_a_file_that_cannot_be_cut_is_read_whole(ctx, tmp_path, content, options, notes):
     (tmp_path / "t.csv").write_bytes(content if isinstance(content, bytes) else content.encode())

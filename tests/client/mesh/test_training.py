@@ -102,7 +102,7 @@ def test_a_second_derivative(mesh):
 def test_loops_and_conds_take_tensors_whose_splits_change(mesh):
     def function(x):
         def body(i, y, total):
-            y = eg.cond(eg.sum(y) > 0, lambda: y.T * 0.5, lambda: eg.tanh(y[::-1]))  # noqa: B023
+            y = eg.cond(eg.sum(y) > 0, lambda: y.T * 0.5, lambda: eg.tanh(y[::-1]))
             return i + 1, y, total + y[i] * x
 
         return eg.sum(eg.while_loop(lambda i, *_: i < 3, body, (0, x, eg.zeros((6, 6), dtype=eg.float64)))[2] ** 2)
