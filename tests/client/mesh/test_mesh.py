@@ -126,7 +126,7 @@ def test_what_cannot_run_on_pieces_is_not_gathered_past_the_limit(mesh, monkeypa
     assert_same(mesh, eg.linalg.inv(x), np.linalg.inv(matrix))
     monkeypatch.setattr(splits, "GATHER_LIMIT", 100)
     with pytest.raises(UnimplementedError, match=r"MatrixInverse cannot run on the pieces.*mesh\.replicate"):
-        eg.linalg.inv(x)
+        eg.linalg.inv(mesh.shard(x, 1))
     with pytest.raises(UnimplementedError, match=r"NumPy's busday_count.*numpy\(\)"):
         np.busday_count(*[mesh.shard(np.arange(50).astype("M8[D]"))] * 2)
     assert_same(mesh, eg.linalg.inv(mesh.replicate(x)), np.linalg.inv(matrix))

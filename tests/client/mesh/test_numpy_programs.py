@@ -91,6 +91,11 @@ def flat(results):
     return list(results) if isinstance(results, list | tuple) else [results]
 
 
+def shuffled(mesh, x, rng):
+    array, (axis, bounds) = rng.permutation(x.numpy().ravel()).reshape(x.shape), x.sharding
+    return mesh.replicate(array) if axis is None else mesh.join(np.split(array, bounds[1:-1], axis), axis)
+
+
 def name(program):
     return inspect.getsource(program).strip().splitlines()[0][:70]
 
@@ -99,8 +104,11 @@ def name(program):
 def test_a_program_gives_numpys_answer_on_random_splits(program, mesh):
     rng = np.random.default_rng(zlib.crc32(name(program).encode()))
     arrays = [ARRAYS[each] for each in inspect.signature(program).parameters]
-    for _ in range(4):
-        found = program(*(scatter(mesh, array, rng) for array in arrays))
+    for attempt in range(4):
+        tensors = [scatter(mesh, array, rng) for array in arrays]
+        if attempt % 2:  # Other values with the same splits go first, and leave their plans behind.
+            program(*(shuffled(mesh, x, rng) for x in tensors))
+        found = program(*tensors)
         for result, expected in zip(flat(found), flat(program(*arrays)), strict=True):
             assert_same(mesh, result, expected, rtol=1e-6)
 

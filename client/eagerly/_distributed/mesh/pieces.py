@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from eagerly._distributed.mesh import splits
+from eagerly._distributed.mesh.script import Script, depends_on_data, running_script
 from eagerly._distributed.parallel import take_run
 from eagerly._runtime import dispatch
 from eagerly._runtime.backend import Backend, Device, Value
@@ -60,8 +61,9 @@ class Pieces(Composite):
         super().__init__(device)
         self.members, self.size = members, len(members)
 
-    def unseen(self) -> contextlib.AbstractContextManager[None]:
-        return scoped(devices=(self.device,), device_name=self.device._name, recorders=())
+    def unseen(self, script: Script | None = None) -> contextlib.AbstractContextManager[None]:
+        script = script or running_script()
+        return scoped(devices=(self.device,), device_name=self.device._name, recorders=(script,) if script else ())
 
     def parts(self, value: Value) -> Sequence[Value]:
         parts: Sequence[Value] = value.data[0]
@@ -249,7 +251,10 @@ class Pieces(Composite):
 
     def peek(self, value: Value) -> Array | None:
         first = self.parts(value)[0]
-        return None if self.split_of(value) else first.backend.peek(first)
+        content = None if self.split_of(value) else first.backend.peek(first)
+        if content is not None:
+            depends_on_data()
+        return content
 
     def choose(self, rivals: Sequence[Value]) -> Backend:
         other = next(value.backend for value in rivals if value.backend is not self)
@@ -260,6 +265,7 @@ class Pieces(Composite):
 
 def _fetched(parts: Sequence[Value], count: int | None = None) -> list[Array]:
     """The first `count` parts. If one has failed, the same error on other members counts as seen too."""
+    depends_on_data()
     try:
         return [part.backend.download(part) for part in parts[:count]]
     except InvalidArgumentError:
