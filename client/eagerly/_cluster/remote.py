@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import queue
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any, TypeAlias, cast
@@ -273,6 +273,18 @@ class RemoteBackend(TaskBackend):
     def download(self, value: Value) -> Array:
         array: Array = self.router.fetch(self.link, value.data)
         return array
+
+    def download_soon(self, value: Value) -> Callable[[], Array]:
+        link, answers = self.link, queue.SimpleQueue[Any]()
+        link.ask((FETCH, value.data), answers.put)
+        link.flush()
+
+        def wait() -> Array:
+            if isinstance(answer := link.wait(answers.empty, answers.get), Status):
+                raise self.router.seen(answer)
+            return cast(Array, answer)
+
+        return wait
 
     async def download_async(self, value: Value) -> Array:
         loop, link = asyncio.get_running_loop(), self.link

@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -113,6 +113,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def download(self, value: Value) -> Array:
         """Waits for the content of one of this backend's values. The caller must not change it."""
+
+    def download_soon(self, value: Value) -> Callable[[], Array]:
+        """Asks now. The result waits for the content, but need not wait for anything that is queued later."""
+        return lambda: self.download(value)
 
     async def download_async(self, value: Value) -> Array:
         return self.download(value)

@@ -6,7 +6,7 @@ import functools
 import itertools
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -195,8 +195,8 @@ class _Source:
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
         self.problems: dict[str, EagerlyError] = {}
-        # Fresh memory costs more than the link does, so a few buffers go round. Each has the op that last read it.
-        self._buffers = collections.deque[tuple[Array, list[Value]]]()
+        # Fresh memory costs more than the link does, so a few buffers go round. Each has a wait for its last reader.
+        self._buffers = collections.deque[tuple[Array, list[Callable[[], Array]]]]()
 
     @contextlib.contextmanager
     def _noting_problems(self, target: _Target) -> Iterator[None]:
@@ -229,9 +229,9 @@ class _Source:
                 if unconfirmed > _HELD_BYTES // 2:
                     _tasks.wait_until_arrived({backend: values[-1:]})
                     unconfirmed = 0
-        for _, filling in self._buffers:
-            _tasks.wait_for(filling)
-            filling.clear()
+        for _, waits in self._buffers:
+            while waits:
+                waits.pop()()
         return values
 
     def _stream(self, backend: Backend, target: _Target, attrs: Attrs) -> Sequence[Value]:
@@ -241,7 +241,7 @@ class _Source:
         for piece in self._reader.stream(target.name, target.rows, self._spare):
             tensor = tensor or backend.execute(ops.unfilled, [], attrs)  # By now the reader has checked its size.
             inputs = [*tensor, backend.upload(np.array(offset, np.int64)), backend.upload(piece)]
-            self._buffers[-1][1].extend(backend.execute(ops.fill_bytes, inputs, ()))
+            self._buffers[-1][1].extend(map(backend.download_soon, backend.execute(ops.fill_bytes, inputs, ())))
             offset += len(piece)
         return tensor
 
@@ -249,7 +249,8 @@ class _Source:
         if len(self._buffers) < _BUFFERS:
             buffer = np.empty(ops.CHUNK_BYTES, np.uint8)
         else:
-            buffer, filling = self._buffers.popleft()
-            _tasks.wait_for(filling)
+            buffer, waits = self._buffers.popleft()
+            for wait in waits:
+                wait()
         self._buffers.append((buffer, []))
         return buffer
