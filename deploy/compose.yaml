@@ -17,10 +17,11 @@ x-server: &server
 services:
   coordinator:
     <<: *server
-    command: [coordinator]
+    command: [coordinator, --state-dir, /data]
     environment:
       EAGERLY_TOKEN: ${EAGERLY_TOKEN:?set EAGERLY_TOKEN to a long random secret, and give your client the same}
     ports: ["127.0.0.1:${EAGERLY_PORT:-7470}:7470"]
+    volumes: ["keys:/data"]
 
   worker:
     <<: *server
@@ -39,4 +40,5 @@ services:
 
 volumes:
   data:
+  keys:
   spill:

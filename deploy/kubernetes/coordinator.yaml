@@ -23,6 +23,9 @@ spec:
       containers:
         - name: eagerly
           args: [coordinator]
+          # An emptyDir keeps the shared keys while the pod lives. To keep them longer, mount a claim here.
+          env:
+            - {name: EAGERLY_STATE_DIR, value: /tmp/keys}
           resources:
             requests: {cpu: 250m, memory: 256Mi}
             limits: {cpu: "2", memory: 1Gi}

@@ -101,16 +101,18 @@ def as_a_kubelet_would(container, fields, token):
         quantity = container["resources"][kind][resource]
         return str(int(quantity.removesuffix("Gi")) << 30) if resource == "memory" else quantity
 
-    return {each["name"]: value(each["valueFrom"]) for each in container["env"]}
+    return {each["name"]: each.get("value") or value(each["valueFrom"]) for each in container["env"]}
 
 
-def test_the_pods_commands_answer_their_probes_and_keep_within_their_memory(kubectl):
+def test_the_pods_commands_answer_their_probes_and_keep_within_their_memory(kubectl, tmp_path):
     token, hosts = secrets.token_hex(16), {"coordinator": "127.0.0.2", "worker": "127.0.0.3"}
     with contextlib.ExitStack() as stack:
         for component, host in hosts.items():
             [container] = pod_of(kubectl, component)["spec"]["containers"]
             fields = {"status.podIP": host, "metadata.labels['apps.kubernetes.io/pod-index']": "2"}
             variables = as_a_kubelet_would(container, fields, token) | {"EAGERLY_LISTEN": f"{host}:7470"}
+            if component == "coordinator":
+                variables["EAGERLY_STATE_DIR"] = f"{tmp_path}{variables['EAGERLY_STATE_DIR']}"
             arguments = [each.replace("eagerly-coordinator", hosts["coordinator"]) for each in container["args"]]
             stack.enter_context(serving(*arguments, env=variables))
             for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
@@ -118,7 +120,7 @@ def test_the_pods_commands_answer_their_probes_and_keep_within_their_memory(kube
                 with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
                     assert HealthStub(channel).Check(HealthCheckRequest(), 10).status == HealthCheckResponse.SERVING
         ctx = stack.enter_context(eg.connect(f"{hosts['coordinator']}:7470", token=token))
-        assert ctx.wait_for_workers(1) == [TASKS[2]]
+        assert ctx.wait_for_workers(1) == [TASKS[2]] and list(tmp_path.rglob("keys.sqlite"))
         with pytest.raises(eg.errors.ResourceExhaustedError, match=f"{3 << 30:,}"):
             eg.sum(eg.arange(3 << 27, dtype=eg.int64, device=T2)).item()
         m = eg.asarray(M, device=T2)
