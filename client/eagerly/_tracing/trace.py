@@ -24,6 +24,8 @@ from eagerly_core.ops.attrs import Attrs
 from eagerly_core.ops.registry import Op
 from eagerly_core.specs import Spec
 
+_MOST_OPS = 400_000  # So that an endless loop is refused within a minute.
+
 T = TypeVar("T")
 Entry: TypeAlias = tuple[Op, Sequence[Value], Attrs, Sequence[Value]]
 
@@ -209,9 +211,9 @@ class Trace(Recorder):
                 source.consumer = site
         outputs = [Value(edge.spec, sites[edge.port] if sites else site, (self._token, edge)) for edge in node.outputs]
         self._segment.nodes.append(node)
-        if len(self._segment.nodes) > ir.MOST_NODES:
+        if len(self._segment.nodes) > _MOST_OPS:
             raise InvalidArgumentError(
-                f"{self.name} has more than {ir.MOST_NODES} ops; write its long loop with eg.while_loop"
+                f"{self.name} has more than {_MOST_OPS:,} ops; write its long loop with eg.while_loop"
             )
         if node.stateful:
             self._segment.effects.extend(value for value in outputs if value.spec.held is None)
