@@ -41,3 +41,8 @@ def sleep_holding_the_interpreter(seconds):
 @eg.register_op("BlasThreads", shape=(), dtype=eg.int64)
 def blas_threads(_):
     return np.int64(max(each["num_threads"] for each in threadpoolctl.threadpool_info()))
+
+
+@eg.register_op("HoldUntilFile", shape=lambda path, held: [(), ()], dtype=[eg.float32, eg.float32])
+def hold_until_file(path, held):
+    return wait_for_file.__wrapped__(path), held[0]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from eagerly_core.ops import scratch
 from eagerly_core.ops.registry import Kernel, Op
 from eagerly_core.runtime import Runtime
 from eagerly_core.specs import LARGE, Spec, total_bytes
@@ -12,7 +13,9 @@ def is_large(op: Op, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> bool:
     """Whether a call must be checked against the memory limit."""
     if total_bytes(outputs) >= LARGE:
         return True
-    return (op.scratch is not None or _is_sized_by_data(op, outputs)) and total_bytes(inputs) >= LARGE
+    if op.scratch is not None and op.scratch(inputs, outputs) >= LARGE:
+        return True
+    return _is_sized_by_data(op, outputs) and total_bytes(inputs) >= LARGE
 
 
 def _is_sized_by_data(op: Op, outputs: Sequence[Spec]) -> bool:
@@ -26,14 +29,15 @@ def within_limit(
     engine, size = runtime.engine, total_bytes(outputs)
     needed, perhaps = size, 0
     leaves = leaves and len(outputs) == 1 and needed >= LARGE
-    may_be_view = not op.fresh and "out" not in op.kernel_keywords and op.scratch is None
+    keeps_dtype = op.copies and inputs[0].dtype == outputs[0].dtype
+    may_be_view = op.view or op.any_engine or op.stateful or keeps_dtype or op.scratch is scratch.views
     if op.scratch is not None:
         needed += op.scratch(inputs, outputs)
     elif needed < LARGE:  # The data decides the size of its output.
         perhaps = 4 * total_bytes(inputs)
     elif not (engine.overwrites(op) or op.view or op.copies or op.any_engine or op.stateful):
         perhaps = 2 * needed  # A guess at the temporaries of an op that does not state them.
-    if may_be_view and needed <= total_bytes(inputs):
+    if may_be_view and not op.fresh and needed == size <= total_bytes(inputs):
         needed, perhaps = 0, perhaps * 3 // 2  # It is judged once it exists.
 
     def run(*values: Any) -> Any:

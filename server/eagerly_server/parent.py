@@ -10,17 +10,23 @@ PARENT_VARIABLE = "EAGERLY_PARENT"  # "pid:descriptor", where the descriptor is 
 READY = "listening on "
 _POLL_SECONDS = 0.1
 
+_parent: int | None = None
 _report_to: int | None = None
 last_steps: list[Callable[[], None]] = []  # Quick ones, for a process whose parent has gone.
 
 
 def follow() -> None:
-    """If `launch` started this process, makes it exit as soon as its parent has."""
-    global _report_to
+    """Notes whether `launch` started this process."""
+    global _parent, _report_to
     if tie := os.environ.pop(PARENT_VARIABLE, None):
-        parent, _report_to = map(int, tie.split(":"))
+        _parent, _report_to = map(int, tie.split(":"))
         os.set_inheritable(_report_to, False)
-        threading.Thread(target=_exit_after, args=[parent], name="eagerly-parent", daemon=True).start()
+
+
+def exit_with_parent() -> None:
+    """If `launch` started this process, makes it exit as soon as its parent has."""
+    if _parent is not None:
+        threading.Thread(target=_exit_after, args=[_parent], name="eagerly-parent", daemon=True).start()
 
 
 def _exit_after(parent: int) -> None:

@@ -16,7 +16,7 @@ import pytest
 
 import eagerly as eg
 from eagerly import errors
-from support import T0, T1, TASKS, eventually, free_port, serving, worker_counters
+from support import PLUGINS, T0, T1, TASKS, eventually, free_port, serving, worker_counters
 
 MIB = 1 << 20
 LIMIT = 200 * MIB
@@ -222,6 +222,60 @@ def test_temporaries_get_room_or_the_op_is_refused(limited, call, shape, traced)
         del held
         with pytest.raises(errors.ResourceExhaustedError, match="memory-limit"):
             call(eg.ones((20 * MIB // np.prod(shape[1:], dtype=int), *shape[1:]), device=T0)).numpy()
+
+
+def masked(x):
+    return x[eg.broadcast_to(eg.asarray(True, device=T0), x.shape)]
+
+
+def scaled_in_place(x):
+    variable = eg.Variable(x)
+    del x
+    variable *= 2
+    return variable
+
+
+@pytest.mark.parametrize(
+    ("call", "dtype"),
+    [
+        (masked, eg.float32),
+        (eg.var, eg.float32),
+        (lambda x: eg.nn.cross_entropy(x, eg.zeros(x.shape[0], dtype=eg.int64, device=T0)), eg.float32),
+        (lambda x: x @ eg.ones((1024, 2), dtype=eg.float16, device=T0), eg.float16),
+        (lambda x: x @ eg.full((1024, 2), 3e38, device=T0), eg.float32),
+        (lambda x: eg.reshape(x.T, (-1,)) + 0, eg.float32),
+        (scaled_in_place, eg.float32),
+    ],
+    ids=["mask", "var", "cross_entropy", "float16 product", "product that overflows", "reshape", "in place"],
+)
+def test_an_op_on_a_tensor_that_nearly_fills_the_worker_is_refused_before_it_passes_the_limit(limited, call, dtype):
+    def large():
+        return eg.ones((100 * MIB // 1024 // np.dtype(dtype).itemsize, 1024), dtype=dtype, device=T0)
+
+    with eg.connect(limited):
+        assert eg.max(large()).item() == 1
+        with pytest.raises(errors.ResourceExhaustedError, match="memory-limit"):
+            eg.max(call(large())).item()
+
+
+def test_a_limit_below_the_workers_own_size_stops_the_start():
+    with pytest.raises(errors.UnavailableError, match="before it holds any tensor"):
+        eg.LocalCluster(1, memory_limit=20 * MIB)
+
+
+def test_an_op_waits_for_another_clients_op_to_let_go_of_its_input(limited, gate):
+    with eg.connect(limited) as first:
+        plugins = first.upload_module(PLUGINS)
+        path = eg.asarray(np.frombuffer(bytes(gate.path), np.uint8), device=T0)
+        _, held = plugins.hold_until_file(path, eg.ones(20 * MIB, device=T0))
+        gate.wait_until_reached()
+        with eg.connect(limited), ThreadPoolExecutor(1) as thread:
+            waiting = thread.submit(eg.max(eg.ones(20 * MIB, device=T0)).item)
+            with pytest.raises(TimeoutError):
+                waiting.result(0.5)
+            gate.open()
+            assert waiting.result() == 1
+        assert held.item() == 1
 
 
 def test_an_op_that_cannot_fit_is_refused_before_anything_is_written(limited):

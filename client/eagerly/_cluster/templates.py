@@ -14,7 +14,7 @@ from eagerly_core.ops import attrs as attr_kinds
 from eagerly_core.ops.attrs import Attrs
 from eagerly_core.ops.registry import Call, Op
 from eagerly_core.ops.signature import LONGEST_LIST, MOST_INPUTS
-from eagerly_core.specs import LARGE, Spec, total_bytes
+from eagerly_core.specs import LARGE, Spec
 from eagerly_core.transport.protocol import LARGEST_INLINE
 from eagerly_protos.v1.worker_pb2 import Endpoint, Template
 
@@ -62,11 +62,12 @@ class Templates:
         peers: tuple[WorkerLink | None, ...] = (),
     ) -> Prepared:
         """Checks a call, and keeps the result under `key`. Calls that differ only in shapes share a template."""
-        call = op.resolve(tuple([value.spec for value in inputs]), attrs)
+        specs = tuple([value.spec for value in inputs])
+        call = op.resolve(specs, attrs)
         small = all(value.spec.size is not None for value in inputs) and all(
             (size := spec.nbytes) is not None and size < LARGE for spec in call.outputs
         )
-        small = small and (op.scratch is None or total_bytes(value.spec for value in inputs) < LARGE)
+        small = small and (op.scratch is None or op.scratch(specs, call.outputs) < LARGE)
         if len(self.by_specs) >= _MOST_KEPT:
             self.clear()
         name = (op, tuple(call.attrs.items()), id(frame.f_code), frame.f_lasti, small, peers)

@@ -4,7 +4,8 @@ import cmath
 import contextvars
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from eagerly_core import dtypes
 from eagerly_core.dtypes import Array, DType
 from eagerly_core.ops.registry import Kernel
+from eagerly_core.ops.room import room
 
 # The dtype to compute in. Sixteen bits overflow early and round coarsely, and NumPy has no fast loops for them.
 WIDER = {dtypes.float16: dtypes.float32, dtypes.bfloat16: dtypes.float32}
@@ -69,6 +71,11 @@ def _in_blocks(x: Array, long: int, axis: int | tuple[int, ...], keepdims: bool)
     return _add_up(sums, axis, wide, None, keepdims) + _add_up(rest, axis, wide, None, keepdims)
 
 
+def room_to_retry(arrays: Iterable[Array], wide: DType) -> AbstractContextManager[None]:
+    """For a copy of each of these in a wider dtype, and as much again to work in."""
+    return room(2 * wide.itemsize * sum(x.size for x in arrays))
+
+
 def rescued(kernel: Kernel) -> Kernel:
     """Makes a kernel start again in a wider dtype if a step overflows or underflows. Its result is like input 0."""
 
@@ -80,7 +87,8 @@ def rescued(kernel: Kernel) -> Kernel:
         try:
             result = _in_range().run(kernel, *inputs, **attrs)
         except FloatingPointError:
-            result = run(*(x.astype(_LONGER_RANGE[dtype]) if x.dtype == dtype else x for x in inputs), **attrs)
+            with room_to_retry(inputs, _LONGER_RANGE[dtype]):
+                result = run(*(x.astype(_LONGER_RANGE[dtype]) if x.dtype == dtype else x for x in inputs), **attrs)
         return result if result.dtype is dtype else result.astype(dtype)
 
     return run
@@ -95,7 +103,8 @@ def rechecked(kernel: Kernel) -> Kernel:
         if result.dtype not in DOUBLE or is_moderate(result):
             return result
         wide = (x.astype(DOUBLE.get(x.dtype, x.dtype)) for x in inputs)
-        return kernel(*wide, **attrs).astype(result.dtype)
+        with room_to_retry([*inputs, result], DOUBLE[result.dtype]):
+            return kernel(*wide, **attrs).astype(result.dtype)
 
     return run
 

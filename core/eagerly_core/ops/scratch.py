@@ -9,12 +9,33 @@ from eagerly_core.ops.registry import Scratch
 from eagerly_core.specs import Spec
 
 
+def views(inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:
+    """For a kernel whose outputs lie in its input's memory, and so need no room."""
+    return 0
+
+
 def copies(count: float, indices: float = 0, of: slice = slice(None)) -> Scratch:
     """So many copies of the inputs, with 16-bit floats widened, and so many int64 arrays of their sizes."""
 
     def scratch(inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:
         widths = ((x.size or 0, WIDER.get(x.dtype, x.dtype).itemsize, x.dtype in WIDER) for x in inputs[of])
         return int(sum(size * ((count + widened) * width + 8 * indices) for size, width, widened in widths))
+
+    return scratch
+
+
+def arrays(inputs: float = 0, outputs: float = 0, indices: float = 0, widens: bool = True) -> Scratch:
+    """So many arrays like the inputs and like the outputs, and of int64 with as many elements as the largest.
+
+    Arrays of 16-bit floats are taken to be of float32. If it `widens`, it also has each input and output in that form.
+    """
+
+    def scratch(given: Sequence[Spec], made: Sequence[Spec]) -> int:
+        counted = [*((x, inputs) for x in given), *((y, outputs) for y in made)]
+        return int(
+            sum((x.size or 0) * _wide_width(x) * (count + (widens and x.dtype in WIDER)) for x, count in counted)
+            + 8 * indices * max(x.size or 0 for x, _ in counted)
+        )
 
     return scratch
 
@@ -45,6 +66,10 @@ def lapack(matrices: float, squares: float = 0, stacks: float = 0) -> Scratch:
         return int(elements * _double_width(inputs[0])) + converted
 
     return scratch
+
+
+def _wide_width(x: Spec) -> int:
+    return WIDER.get(x.dtype, x.dtype).itemsize
 
 
 def _double_width(x: Spec) -> int:

@@ -17,6 +17,7 @@ class Lifetime:
     """Make it before the server, so that a signal during the start is not lost."""
 
     def __init__(self) -> None:
+        parent.exit_with_parent()
         self._ends: queue.SimpleQueue[EagerlyError | None] = queue.SimpleQueue()  # Safe in a signal handler.
         for number in _STOP_SIGNALS:
             signal.signal(number, lambda *_: self._signalled())

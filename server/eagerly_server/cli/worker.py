@@ -13,6 +13,7 @@ from eagerly_server.cli import _options as options
 from eagerly_server.cli._place import place_of_worker
 from eagerly_server.cli._serving import Lifetime, exit_within
 from eagerly_server.coordinator.joiner import Joiner
+from eagerly_server.heap import keep_one_heap
 
 _BLAS_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 _STOP_SECONDS = 3.0  # For all that follows the drain.
@@ -67,6 +68,8 @@ def worker(
     security: Security,
 ) -> None:
     """Run one worker."""
+    if memory_limit:
+        keep_one_heap()
     lifetime = Lifetime()
     job, task, listen = place_of_worker(server_def, job, task, listen, coordinator)
     advertise = _advertised(advertise, listen)

@@ -10,6 +10,7 @@ import numpy as np
 
 from eagerly_core.errors import AbortedError, EagerlyError, InternalError, ResourceExhaustedError, as_error, to_status
 from eagerly_core.names import LOCAL_TASK
+from eagerly_core.ops.room import this_thread
 from eagerly_core.transport.framing import Attached
 from eagerly_core.transport.lanes import StreamLane
 from eagerly_core.transport.protocol import WINDOW, WORD_WORK
@@ -17,10 +18,10 @@ from eagerly_core.transport.security import Security
 from eagerly_core.transport.shared_memory import Pool
 from eagerly_core.transport.values import copy_status, decode
 from eagerly_protos.v1.worker_pb2 import ContextOptions, Endpoint, Frame, Status
+from eagerly_server.heap import trim_heap
 from eagerly_server.worker.executor import Batch, Executor
 from eagerly_server.worker.host import WorkerHost
 from eagerly_server.worker.links import AcceptedLink, InboundLink
-from eagerly_server.worker.memory import trim_heap
 from eagerly_server.worker.peers import PeerRuntime
 
 MOST_QUEUED_WORDS = 1 << 24  # Far past the window, since releases do not wait for room in it.
@@ -96,6 +97,7 @@ class WorkerContext(AcceptedLink):
         np.seterr(all="ignore")
         self.runtime.host.share_cores()
         self.runtime.host.share_memory()
+        this_thread.host = self.runtime.host
         batches = self._batches
         try:
             while self.error is None:

@@ -160,6 +160,8 @@ class Executor:
             if self._short_of_memory or not step.small:
                 self._holdings.touch([op_id, *handles])
                 self._holdings.writing = handles if step.op is not None and step.op.writes else ()
+            if step.alone:
+                self._holdings.running = threading.get_ident(), op_id, handles
             try:
                 inputs = list(map(self.values.__getitem__, handles))
             except KeyError:
@@ -184,7 +186,7 @@ class Executor:
             self._fail(step, op_id, handles, as_error(exception), skipped)
             # The traceback holds this frame, and through it the inputs.
             exception.__traceback__ = None
-        self._holdings.writing = ()
+        self._holdings.writing, self._holdings.running = (), None
         runtime.end_op()
 
     def _inputs(self, handles: Sequence[int]) -> list[Any]:

@@ -9,11 +9,12 @@ from collections import Counter
 import threadpoolctl
 
 from eagerly_core.runtime import Host
+from eagerly_server.heap import keep_one_heap
 from eagerly_server.monitoring.failures import RecentErrors
 from eagerly_server.worker.capacity import cgroup_name, share_of_memory, usable_cores
 from eagerly_server.worker.common_mailbox import CommonMailbox
 from eagerly_server.worker.listener import workers_on_this_host
-from eagerly_server.worker.memory import Claim, Memory, keep_one_heap
+from eagerly_server.worker.memory import Claim, Memory
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 _limiting = threading.Lock()

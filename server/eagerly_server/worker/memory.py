@@ -1,26 +1,25 @@
 """Keeps a worker's process within its memory limit: by giving back what is idle, then by spilling, then by refusing."""
 
-import contextlib
-import ctypes
 import math
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
-from eagerly_core.errors import ResourceExhaustedError
+from eagerly_core.errors import InvalidArgumentError, ResourceExhaustedError
 from eagerly_core.runtime import Host
 from eagerly_core.transport import shared_memory
 from eagerly_core.variables import VariableTable
+from eagerly_server.heap import trim_heap
 from eagerly_server.worker import spilling
 from eagerly_server.worker.capacity import resident_bytes, resident_shared_bytes
 from eagerly_server.worker.spill_folder import SpillFolder
 
 _MARGIN = 64 << 20  # What the small ops of one frame can allocate.
+_TO_SERVE = 8 << 20  # For the server's threads and buffers.
 _HEADROOM = 32 << 20
 _MOST_UNMEASURED = 256 << 20
 _TURN_SECONDS = 30.0  # How long an op waits for sends and other contexts' ops to end and leave it room.
 _READER_SECONDS = 1.0
-_M_ARENA_MAX = -8  # From glibc's malloc.h.
 
 
 class Claim:
@@ -43,11 +42,16 @@ class Memory:
 
     def __init__(self, host: Host, limit: int, spill_dir: str | None) -> None:
         self.limit = limit
-        resident_bytes()  # Opens its file now, while there is sure to be a descriptor for it.
+        least = resident_bytes() + _TO_SERVE  # This opens its file, while there is sure to be a descriptor for it.
+        if 0 < limit < least:
+            raise InvalidArgumentError(
+                f"--memory-limit is {limit:,} bytes, but the worker needs {least:,} before it holds any tensor"
+            )
         self.folder = SpillFolder(spill_dir)
         self.contexts: set[spilling.Holdings] = set()
         self._host = host
         self._claims: set[Claim] = set()
+        self._waiting: set[int] = set()  # The threads that wait for room.
         self._credit = 0.0  # What may be handed out before the process is measured again.
         self._lock = threading.Lock()
         self._helper = ThreadPoolExecutor(1, "eagerly-spill")
@@ -65,7 +69,10 @@ class Memory:
         if self.is_granted(nbytes + perhaps):
             self._claims.add(claim)
         else:
-            self._take_turn(claim, perhaps)
+            try:
+                self._take_turn(claim, perhaps)
+            finally:
+                self._waiting.discard(claim.thread)
         return claim
 
     def reserve(self, nbytes: int) -> None:
@@ -129,21 +136,27 @@ class Memory:
         thread = threading.get_ident()
         return sum([claim.nbytes for claim in list(self._claims) if claim.thread == thread])
 
-    def _passing(self) -> tuple[set[Claim], int]:
-        """What holds memory only for a while: running kernels, and sends."""
-        return set(self._claims), sum(holdings.sending() for holdings in list(self.contexts))
+    def _passing(self) -> tuple[set[Claim], set[tuple[int, int]], int]:
+        """What holds memory only for a while: claims, ops that keep their inputs from spilling, and sends."""
+        contexts = list(self.contexts)
+        running = {each for holdings in contexts if (each := holdings.pinning()) and each[0] not in self._waiting}
+        claims = {claim for claim in list(self._claims) if claim.thread not in self._waiting}
+        return claims, running, sum(holdings.sending() for holdings in contexts)
 
     def _take_turn(self, claim: Claim, perhaps: int) -> None:
         deadline = time.monotonic() + _TURN_SECONDS
         while True:
             with self._lock:
+                self._waiting.add(claim.thread)
                 passing = self._passing()
                 refusal = self._make_room(claim.nbytes, perhaps + self._headroom(claim.nbytes))
                 if refusal is None:
                     self._claims.add(claim)
+                    self._waiting.discard(claim.thread)
                     return
+                may_ease = any(passing) or any(self._passing())
             # A thread that has a claim does not wait, because others may be waiting for it.
-            if not any(passing) or self._own_claims() or claim.nbytes > self.limit or time.monotonic() > deadline:
+            if not may_ease or self._own_claims() or claim.nbytes > self.limit or time.monotonic() > deadline:
                 raise ResourceExhaustedError(refusal)
             while passing == self._passing() and time.monotonic() < deadline:
                 time.sleep(0.002)
@@ -185,22 +198,3 @@ class Memory:
         shared_memory.give_back(buffer.owner for buffer in held)
         trim_heap()
         return held
-
-
-_libc = ctypes.CDLL(None)
-
-
-def trim_heap() -> None:
-    """Returns to the system the freed pages that glibc keeps for later."""
-    with contextlib.suppress(AttributeError):
-        _libc.malloc_trim(0)
-
-
-def keep_one_heap() -> None:
-    """Call it before the server's threads start.
-
-    glibc gives threads heaps of their own, whose free ends `malloc_trim` does not release. Each would keep
-    megabytes of past messages, and those count against the limit.
-    """
-    with contextlib.suppress(AttributeError):
-        _libc.mallopt(_M_ARENA_MAX, 1)

@@ -16,6 +16,7 @@ from numpy.lib.array_utils import byte_bounds
 from eagerly_core.dtypes import Array
 from eagerly_core.engines import Engine
 from eagerly_core.runtime import Host
+from eagerly_core.specs import LARGE
 from eagerly_core.transport.mailbox import Mailbox
 from eagerly_core.variables import Storage, VariableHandle
 from eagerly_server.worker.spill_folder import SpillFile, SpillFolder
@@ -53,6 +54,12 @@ class Holdings:
         self.spilled: dict[int, Spilled] = {}
         self.used: dict[int, float] = {}  # When handles were last used, as far as the general path has seen.
         self.writing: Sequence[int] = ()  # The inputs of a running write, which go last lest it fail half way for room.
+        self.running: tuple[int, int, Sequence[int]] | None = None  # A thread, its op's id, and the op's inputs.
+
+    def pinning(self) -> tuple[int, int] | None:
+        """The thread and id of an op that keeps a large input from spilling, but will end by itself."""
+        thread, op_id, handles = self.running or (0, 0, ())
+        return (thread, op_id) if any(getattr(self.values.get(x), "nbytes", 0) >= LARGE for x in handles) else None
 
     def touch(self, handles: Iterable[int]) -> None:
         if len(self.used) > 2 * len(self.values) + 1024:

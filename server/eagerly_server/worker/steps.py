@@ -17,7 +17,20 @@ from eagerly_protos.v1.worker_pb2 import Endpoint, Status, Template
 class Step:
     """A template that is not valid still makes a step, which fails when it runs."""
 
-    __slots__ = ("attrs", "device", "inputs", "kernel", "name", "op", "outputs", "peers", "plain", "small", "source")
+    __slots__ = (
+        "alone",
+        "attrs",
+        "device",
+        "inputs",
+        "kernel",
+        "name",
+        "op",
+        "outputs",
+        "peers",
+        "plain",
+        "small",
+        "source",
+    )
 
     def __init__(self, template: Template, runtime: Runtime) -> None:
         if template.inputs > MOST_INPUTS or template.outputs > LONGEST_LIST:
@@ -29,6 +42,7 @@ class Step:
         self.attrs: dict[str, Any] = {}
         # The number of inputs, if the executor need only call the kernel and store its one result; else -1.
         self.plain = -1
+        self.alone = False  # It waits for no other task, and runs no function that might loop for ever.
         try:
             self.kernel = self._bind(template, runtime)
         except Exception as exception:
@@ -49,7 +63,8 @@ class Step:
             raise InvalidArgumentError(f"{op.name} takes {counts[0]} inputs and gives {counts[1]} outputs")
         kernel = runtime.engine.bind(op, attrs, runtime)
         self.op, self.attrs = op, attrs
-        if self.small and signature.has_one_output and not self.peers and "runtime" not in op.kernel_keywords:
+        self.alone = not self.peers and "runtime" not in op.kernel_keywords
+        if self.small and signature.has_one_output and self.alone:
             self.plain = self.inputs
         return kernel
 

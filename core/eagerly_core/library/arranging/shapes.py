@@ -14,6 +14,7 @@ from eagerly_core.ops.axes import letters, listed, without
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.gradient_tools import reshape_like, unbroadcast, with_shape
 from eagerly_core.ops.registry import Kernel, Node, Sample, op
+from eagerly_core.ops.room import room
 from eagerly_core.ops.samples import floats
 from eagerly_core.ops.shape_rules import (
     ints_in,
@@ -24,7 +25,7 @@ from eagerly_core.ops.shape_rules import (
     scalar_shape,
     shape_in,
 )
-from eagerly_core.specs import Shape, Spec, format_shape, merge_shapes
+from eagerly_core.specs import LARGE, Shape, Spec, format_shape, merge_shapes
 
 
 @op(
@@ -114,7 +115,13 @@ def _reshaped(x: Spec, shape: Spec) -> Shape:
     keeps_elements=True,
 )
 def reshape(x: Array, shape: Array) -> Array:
-    return x.reshape(shape.tolist())
+    if x.nbytes < LARGE:
+        return x.reshape(shape.tolist())
+    try:
+        return x.reshape(shape.tolist(), copy=False)
+    except ValueError:
+        with room(x.nbytes):
+            return x.reshape(shape.tolist())
 
 
 def _expanded(x: Spec, dim: Spec) -> Shape:

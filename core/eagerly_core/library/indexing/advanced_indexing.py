@@ -4,7 +4,9 @@ The attr `key` is the index as Python would write it, with `*` for each tensor i
 """
 
 import functools
+import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -16,9 +18,10 @@ from eagerly_core.library.indexing.gather import add_at, as_positions
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.gradient_tools import integer_zeros, shape_of, unbroadcast, where_kept, with_shape
 from eagerly_core.ops.registry import Node, Sample, op
+from eagerly_core.ops.room import room
 from eagerly_core.ops.samples import floats
 from eagerly_core.ops.shape_rules import BadIndexError, require_broadcast_to, require_rank, shape_in
-from eagerly_core.specs import Shape, Spec, broadcast_shapes, compatible, format_shape
+from eagerly_core.specs import LARGE, Shape, Spec, broadcast_shapes, compatible, format_shape, spec_of
 
 TENSOR = "*"
 _WORDS = {TENSOR: TENSOR, "...": ..., "None": None}
@@ -57,6 +60,8 @@ def filled_key(text: str, indices: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def numpy_key(text: str, indices: list[Array]) -> tuple[Any, ...]:
+    if text == TENSOR and len(indices) == 1 and indices[0].dtype == dtypes.bool_:
+        return (np.asarray(indices[0]),)  # Followed by `...`, a mask would be turned into positions.
     return filled_key(text, [np.asarray(as_positions(index)) for index in indices])
 
 
@@ -94,6 +99,19 @@ def _indexed_shape(shape: Shape, indices: list[Spec], text: str) -> Shape:
     return (*sizes[:start], *picked, *sizes[start:])
 
 
+def room_to_index(x: Array, indices: list[Array], key: str, copies: float) -> AbstractContextManager[None]:
+    """For so many copies of the part that the key picks, and for the positions that NumPy makes of masks."""
+    if x.nbytes < LARGE and all(8 * each.size < LARGE for each in indices):
+        return room(0)
+    specs = list(map(spec_of, indices))
+    sizes = _indexed_shape(x.shape, specs, key) or ()
+    masks = [(each, np.count_nonzero(each)) for each in indices if each.dtype == dtypes.bool_]
+    picked = max((count for _, count in masks), default=1)
+    is_direct = len(indices) == len(masks) == 1 and key == TENSOR and indices[0].shape == x.shape
+    positions = 0 if is_direct else sum(8 * mask.ndim * count for mask, count in masks)
+    return room(int(copies * x.itemsize * math.prod(picked if size is None else size for size in sizes) + positions))
+
+
 _PAIRS = [np.array([1, 0, 1]), np.array([[0], [2]])]
 _MASK = np.array([True, False, True])
 
@@ -109,7 +127,10 @@ _MASK = np.array([True, False, True])
     ],
 )
 def index(x: Array, indices: list[Array], *, key: str) -> Any:
-    return x[numpy_key(key, indices)]
+    if not any(each.dtype == dtypes.bool_ for each in indices):
+        return x[numpy_key(key, indices)]
+    with room_to_index(x, indices, key, copies=1):
+        return x[numpy_key(key, indices)]
 
 
 @index.gradient
@@ -132,7 +153,9 @@ def placed_shape(shape: Shape, value: Spec, indices: list[Spec], key: str) -> Sh
     samples=lambda: [Sample((2,), floats(3), _PAIRS[:1], key="*", expect=lambda _, dy, i: [dy[1], dy[0] + dy[2]])],
 )
 def index_grad(shape: Array, dy: Array, indices: list[Array], *, key: str) -> Array:
-    return add_at(np.zeros(shape.tolist(), dy.dtype), numpy_key(key, indices), dy)
+    result = np.zeros(shape.tolist(), dy.dtype)
+    with room_to_index(result, indices, key, copies=0):
+        return add_at(result, numpy_key(key, indices), dy)
 
 
 @index_grad.gradient
@@ -153,7 +176,8 @@ def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
 )
 def index_update(x: Array, value: Array, indices: list[Array], *, key: str) -> Array:
     result = np.array(x)
-    result[numpy_key(key, indices)] = value
+    with room_to_index(x, indices, key, copies=0):
+        result[numpy_key(key, indices)] = value
     return result
 
 

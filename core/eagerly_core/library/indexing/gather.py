@@ -27,6 +27,7 @@ from eagerly_core.ops.gradient_tools import (
 )
 from eagerly_core.ops.indexed_slices import IndexedSlices
 from eagerly_core.ops.registry import Node, Sample, op
+from eagerly_core.ops.room import room
 from eagerly_core.ops.samples import floats
 from eagerly_core.ops.shape_rules import BadIndexError, axis_in, of_rank, require_rank, shape_in, spliced
 from eagerly_core.specs import Shape, Spec, compatible, format_shape, merge_shapes, normalize_axis
@@ -182,7 +183,8 @@ def add_at(target: Array, key: tuple[Any, ...], updates: Array) -> Array:
     """`target[key] += updates`, where a position that is named twice gets both updates."""
     rows, wide = key[0], accumulator(target.dtype, _most_repeats(target, key))
     if wide != target.dtype:
-        target[...] = add_at(target.astype(wide), key, updates.astype(wide))
+        with room(wide.itemsize * (target.size + updates.size)):
+            target[...] = add_at(target.astype(wide), key, updates.astype(wide))
     elif (
         all(item is ... for item in key[1:])
         and _are_rows_of(rows, target)
@@ -190,8 +192,9 @@ def add_at(target: Array, key: tuple[Any, ...], updates: Array) -> Array:
     ):
         # NumPy has a fast loop only for single elements of a vector. It is five times faster, even with this detour.
         width = target[0].size
-        elements = rows.astype(np.int64).reshape(-1, 1) * width + np.arange(width)
-        np.add.at(target.reshape(-1), elements.reshape(-1), updates.reshape(-1))
+        with room(8 * (updates.size + rows.size + width)):
+            elements = rows.astype(np.int64).reshape(-1, 1) * width + np.arange(width)
+            np.add.at(target.reshape(-1), elements.reshape(-1), updates.reshape(-1))
     else:
         np.add.at(target, key, updates)
     return target
@@ -204,7 +207,8 @@ def _most_repeats(target: Array, key: tuple[Any, ...]) -> int:
     count = np.broadcast(*indices).size * masked if indices else 1
     # Counting takes a sort, which pays only where it may save widening a target that is larger.
     if target.dtype in DOUBLE and SHORT <= count < target.size:
-        count = min(np.unique_counts(each).counts.max() * (count // each.size) for each in indices)
+        with room(32 * count):
+            count = min(np.unique_counts(each).counts.max() * (count // each.size) for each in indices)
     return count + 1
 
 
@@ -301,7 +305,8 @@ def unsorted_segment_sum(data: Array, segment_ids: Array, num_segments: Array) -
     result = np.zeros((num_segments.item(), *data.shape[segment_ids.ndim :]), data.dtype)
     kept = segment_ids >= 0
     if not kept.all():
-        data, segment_ids = data[kept], segment_ids[kept]
+        with room(data.nbytes + 16 * kept.size):
+            data, segment_ids = data[kept], segment_ids[kept]
     return add_at(result, (as_positions(segment_ids),), data)
 
 
@@ -321,4 +326,5 @@ def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
     samples=lambda: [Sample(np.array([[0, 2], [3, 0]]), expect=[[0, 1], [1, 0]])],
 )
 def where(x: Array) -> Array:
-    return np.argwhere(x).astype(dtypes.int64, copy=False)
+    with room(16 * x.ndim * int(np.count_nonzero(x))):
+        return np.argwhere(x).astype(dtypes.int64, copy=False)

@@ -17,6 +17,7 @@ from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.floats import accumulator, noise, rechecked, widened
 from eagerly_core.ops.gradient_tools import conj, is_known, rank_of, unbroadcast
 from eagerly_core.ops.registry import Node, Sample, op
+from eagerly_core.ops.room import room
 from eagerly_core.specs import Shape, Spec
 
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
@@ -88,8 +89,10 @@ def _plan(equation: str, shapes: tuple[tuple[int, ...], ...], dtype: DType) -> t
 def _einsum(*operands: Array, equation: str) -> Any:
     dtype = operands[0].dtype
     plain, large, wide, repeated = _plan(equation, tuple([x.shape for x in operands]), dtype)
-    factors = [x.astype(wide, copy=False) for x in operands] if large else operands
-    result = np.einsum(plain, *factors, optimize=large, dtype=wide).astype(dtype, copy=False)
+    # For BLAS, NumPy may copy the factors into matrices.
+    with room(large * (1 + (wide != dtype)) * wide.itemsize * sum([x.size for x in operands])):
+        factors = [x.astype(wide, copy=False) for x in operands] if large else operands
+        result = np.einsum(plain, *factors, optimize=large, dtype=wide).astype(dtype, copy=False)
     if not repeated:
         return result
     spread = np.zeros([result.shape[unique(repeated).index(label)] for label in repeated], result.dtype)

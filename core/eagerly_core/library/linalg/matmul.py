@@ -13,6 +13,7 @@ from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.floats import DOUBLE, SHORT, WIDER, is_moderate, no_overflow, total
 from eagerly_core.ops.gradient_tools import conj, sum_to_shape
 from eagerly_core.ops.registry import Kernel, Node, Sample, op
+from eagerly_core.ops.room import room
 from eagerly_core.ops.samples import complexes, floats
 from eagerly_core.ops.shape_rules import require_rank
 from eagerly_core.specs import Shape, Spec, broadcast_shapes, compatible
@@ -67,8 +68,10 @@ def _small_product(flip_a: bool, flip_b: bool, a: Array, b: Array, out: Array | 
 
 def _doubled_product(a: Array, b: Array, out: Array | None) -> Array:
     """For when a partial sum may have overflowed."""
-    result: Array = np.matmul(a, b, out, dtype=DOUBLE.get(a.dtype, a.dtype))
-    return result.astype(a.dtype, copy=False)
+    wide, size = DOUBLE.get(a.dtype, a.dtype), np.broadcast(a[..., :1], b[..., :1, :]).size
+    with room(wide.itemsize * (a.size + b.size + size)):
+        result: Array = np.matmul(a, b, out, dtype=wide)
+        return result.astype(a.dtype, copy=False)
 
 
 def _matmul_shape(a: Spec, b: Spec, *, transpose_a: bool, transpose_b: bool) -> Any:

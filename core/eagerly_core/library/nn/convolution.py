@@ -16,6 +16,7 @@ from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.library.linalg.matmul import product
 from eagerly_core.library.nn.bias import DATA_FORMAT
 from eagerly_core.library.nn.windows import ANY_PADDING, PADDING, VOLUME_FORMAT, Windows
+from eagerly_core.ops import scratch
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.floats import accumulator, noise, rechecked, widened
 from eagerly_core.ops.gradient_tools import is_known
@@ -27,6 +28,7 @@ DILATIONS = "dilations: list(int) = [1, 1, 1, 1]"
 GEOMETRY = f"strides: list(int); {ANY_PADDING}; {DATA_FORMAT}; {DILATIONS}"
 VOLUME_GEOMETRY = f"strides: list(int); {PADDING}; {VOLUME_FORMAT}; dilations: list(int) = [1, 1, 1, 1, 1]"
 _UNFOLDED_BYTES = 1 << 21
+_SCRATCH = scratch.arrays(inputs=1.25, outputs=1.25)
 
 
 def _pieces(patches: Array) -> Iterator[tuple[slice, slice]]:
@@ -207,6 +209,7 @@ def _convolution(name: str, kind: _Kind, attrs: str, axes: int = 2) -> Op:
         attrs,
         axes="b*->b*",
         shape=output_shape,
+        scratch=_SCRATCH,
         samples=lambda: _samples(kind, axes, 0),
     )
     @widened
@@ -222,6 +225,7 @@ def _convolution(name: str, kind: _Kind, attrs: str, axes: int = 2) -> Op:
         attrs + index_attr,
         shape=images_shape,
         axes="#b*,*,b*->b*",
+        scratch=_SCRATCH,
         static=["input_sizes"],
         samples=lambda: _samples(kind, axes, 1),
     )
@@ -242,6 +246,7 @@ def _convolution(name: str, kind: _Kind, attrs: str, axes: int = 2) -> Op:
         attrs,
         shape=filter_shape,
         axes="b*,*,b*->*",
+        scratch=_SCRATCH,
         static=["filter_sizes"],
         samples=lambda: _samples(kind, axes, 2),
     )

@@ -13,6 +13,7 @@ from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.library.nn.bias import DATA_FORMAT
 from eagerly_core.library.nn.convolution import sizes_of, stated_sizes
 from eagerly_core.library.nn.windows import ANY_PADDING, PADDING, VOLUME_FORMAT, Windows, spatial
+from eagerly_core.ops import scratch
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.floats import accumulator, rescued, widened
 from eagerly_core.ops.registry import Kernel, Node, Op, Sample, op
@@ -20,6 +21,8 @@ from eagerly_core.specs import Shape, Spec, merge_shapes
 
 _TAP_LIMIT = 1 << 20
 _TIE_MARGIN = 1e-5
+
+_SCRATCH = scratch.arrays(inputs=1, outputs=2)
 
 
 def _windows(images: Shape, attrs: dict[str, Any], output: Shape = None) -> Windows:
@@ -173,7 +176,9 @@ def _pooling(rank: int) -> None:
     def register(name: str, inputs: str, attrs: str, kernel: Kernel, shape: Any, which: str, **more: Any) -> Op:
         name, samples = name.replace("Pool", f"Pool{suffix}"), functools.partial(_samples, rank, which)
         axes = "#b*,b*->b*" if "static" in more else "b*"
-        return op(name, f"{inputs} -> output: T", attrs, shape=shape, samples=samples, axes=axes, **more)(kernel)
+        return op(
+            name, f"{inputs} -> output: T", attrs, shape=shape, samples=samples, axes=axes, scratch=_SCRATCH, **more
+        )(kernel)
 
     largest = register("MaxPool", "input: T", of_max, _max_pool, _pooled_shape, "max")
 

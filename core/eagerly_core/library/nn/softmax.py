@@ -79,7 +79,7 @@ log_softmax = op(
     "T: {float}",
     axes="..._",
     shape=_rows_shape,
-    scratch=scratch.copies(1),
+    scratch=scratch.arrays(inputs=1.25),
     samples=lambda: [Sample(noise(2, 3), expect=lambda x: np.log(_naive_softmax(x)))],
 )(widened(_log_softmax))
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.ops.room import room
 from eagerly_core.specs import Shape, compatible, format_shape
 
 PADDING = "padding: {'SAME', 'VALID'}"
@@ -80,7 +81,8 @@ class Windows:
     def canvas(self, dtype: Any, fill: Any, batch: int, channels: int) -> Array:
         """A new array of the padded size."""
         extent = [axis.before + size + axis.after for axis, size in zip(self._axes, self._extent, strict=True)]
-        return np.full((batch, *extent, channels), fill, dtype)
+        with room(math.prod((batch, *extent, channels)) * np.dtype(dtype).itemsize):
+            return np.full((batch, *extent, channels), fill, dtype)
 
     def cropped(self, canvas: Array) -> Array:
         return self.from_channels_last(self._inside(canvas))

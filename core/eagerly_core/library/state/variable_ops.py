@@ -247,7 +247,11 @@ def resource_index_update(
         for step in path:
             part = _stepped(part, step, remaining)
         place = advanced_indexing.numpy_key(key, remaining)
-        part[place] = _combined(combine, part[place], value) if combine else value
+        # The new part; the old one, unless that is a view; and the old one in the operand's dtype.
+        ratio = value.dtype.itemsize / part.itemsize
+        copies = ratio * (1 + (value.dtype != part.dtype)) + bool(remaining) if combine else 0
+        with advanced_indexing.room_to_index(part, remaining, key, copies):
+            part[place] = _combined(combine, part[place], value) if combine else value
 
     (resource if combine else _of_dtype(resource, value.dtype)).update(change)
     return ()

@@ -219,7 +219,7 @@ half_deviations.gradient(lambda f, node, dy: [f._HalfDeviations(dy, node.inputs[
     "keep_dims: bool = False; root: bool = False; epsilon: float = 0; T: {inexact}; Tidx: {index} = int32",
     axes=_reduced_axes,
     shape=lambda x, axes, divisor, *, keep_dims: _reduced_shape(x, axes, keep_dims=keep_dims),
-    scratch=scratch.copies(1),
+    scratch=scratch.arrays(inputs=1, outputs=2),
     static=["axes"],
     samples=lambda: [
         Sample(np.array([[3.0, -4.0], [1.0, 2.0]]), (1,), 2.0, expect=[12.5, 2.5]),

@@ -1,0 +1,21 @@
+"""How a kernel asks for memory whose size it learns only from its data. What shapes decide is the op's `scratch`."""
+
+import contextlib
+import threading
+
+from eagerly_core.runtime import Host
+from eagerly_core.specs import LARGE
+
+_NO_CLAIM = contextlib.nullcontext()
+
+
+class _Thread(threading.local):
+    host: Host | None = None  # Set in the threads that run a worker's kernels.
+
+
+this_thread = _Thread()
+
+
+def room(nbytes: int) -> contextlib.AbstractContextManager[None]:
+    """A block that may allocate so much. Raises ResourceExhaustedError if a worker's memory limit forbids that."""
+    return _NO_CLAIM if nbytes < LARGE or this_thread.host is None else this_thread.host.claim(nbytes)
