@@ -24,7 +24,7 @@ from eagerly_core.ops.attrs import Attrs
 from eagerly_core.ops.registry import Op
 from eagerly_core.specs import Spec
 
-_MOST_OPS = 400_000  # So that an endless loop is refused within a minute.
+_MOST_OPS = 250_000  # So that an endless loop is refused within a minute.
 
 T = TypeVar("T")
 Entry: TypeAlias = tuple[Op, Sequence[Value], Attrs, Sequence[Value]]

@@ -400,3 +400,15 @@ def test_making_a_variable_while_tracing_says_what_to_write():
 def test_misuse_is_named(misuse, complaint):
     with pytest.raises(InvalidArgumentError, match=complaint):
         misuse()
+
+
+def test_an_endless_trace_is_refused(monkeypatch):
+    monkeypatch.setattr("eagerly._tracing.trace._MOST_OPS", 1000)
+
+    @eg.function
+    def endless(x):
+        while True:
+            x = x + 1
+
+    with pytest.raises(eg.errors.InvalidArgumentError, match="more than 1,000 ops"):
+        endless(eg.ones(1))
