@@ -127,6 +127,31 @@ def compare(options):
         )
 
 
+def beside_an_upload(options):
+    """The link's own speed is that of assigning the same values from the client's memory."""
+    import eagerly as eg
+
+    arrays = {n: np.full((options.mib << 18) // options.tensors, n, np.float32) for n in range(options.tensors)}
+    with (
+        tempfile.TemporaryDirectory(dir=options.directory) as directory,
+        eg.LocalCluster(workers=2) as cluster,
+        eg.connect(cluster, transport="tcp") as context,
+    ):
+        prefix = eg.checkpoint.save(f"{directory}/model", arrays)
+        state = {n: eg.Variable(array, device=context.tasks()[n % 2]) for n, array in arrays.items()}
+
+        def upload():
+            # A restore too holds all the new values before it assigns any.
+            for n, value in [(n, eg.asarray(array, device=state[n].device)) for n, array in arrays.items()]:
+                state[n].assign(value)
+            context.sync()
+
+        actions = upload, lambda: eg.checkpoint.restore(prefix, state, shared=False)
+        rounds = [[measured(action)[0] for action in actions] for _ in range(options.rounds)]
+    uploading, restoring = np.median(rounds, axis=0)
+    print(f"Over TCP: {restoring:.2f} s to restore through the client, {uploading:.2f} s to upload from its memory")
+
+
 def open_many_names(options):
     import eagerly as eg
 
@@ -148,4 +173,5 @@ if __name__ == "__main__":
     parser.add_argument("--directory", default=".", help="where to write; /tmp may be in memory")
     arguments = parser.parse_args()
     compare(arguments)
+    beside_an_upload(arguments)
     open_many_names(arguments)

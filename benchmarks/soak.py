@@ -26,6 +26,8 @@ from faults import cutting
 STAGES = 10
 OPS_PER_ROUND = 7  # Two fills, a sum, a product, an update, and both halves of a copy.
 ALLOWED_GROWTH = {"MB": 25, "threads": 4, "descriptors": 16}
+# The spill folder keeps two locks once it is made, and gRPC's pool keeps a thread for each call that it had at once.
+ALLOWED_AT_REST = {"MB": 15, "threads": 8, "descriptors": 2}
 BALLAST_ELEMENTS = 1 << 19
 
 
@@ -134,7 +136,7 @@ def main():
     print_table(["at rest (first, last)", *next(iter(last.values()))], rows)
     for name, kinds in last.items():
         for kind, end in kinds.items():
-            if end - first[name][kind] > ALLOWED_GROWTH.get(kind, 0):
+            if end - first[name][kind] > ALLOWED_AT_REST.get(kind, 0):
                 raise SystemExit(f"{name} began with {first[name][kind]:.0f} {kind}, and ended with {end:.0f}")
 
 
