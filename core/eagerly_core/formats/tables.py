@@ -92,12 +92,12 @@ class _Column:
         self.name, self.kinds = name, set(kinds)
         self._chosen, self._missing = request["dtypes"].get(name), request["options"].get("missing")
         self.dtype = self._needed = dtypes.as_dtype(self._chosen or _common_dtype(kinds, self._missing))
-        self.pieces: list[Array] = []
+        self.values = np.empty(0, self.dtype)
         self.fits = True  # Whether `dtype` holds all the cells so far.
 
     def add(self, cells: Cells) -> None:
         if self._chosen or self._needed == dtypes.string:
-            self.pieces.append(cells.read(self._needed, exact=False))
+            self._append(cells.read(self._needed, exact=False))
             return
         values = cells.infer()
         if (kind := GAP if values is None else dtypes.name(values.dtype)) not in self.kinds:
@@ -105,15 +105,21 @@ class _Column:
             self._needed = _common_dtype(self.kinds, self._missing)
             self.fits = self.fits and self._needed == self.dtype
         if self.fits:
-            self.pieces.append(
+            self._append(
                 cells.read(self.dtype, exact=True)
                 if values is None
                 else cast(values, self.dtype, cells.where, exact=True)
             )
 
+    def _append(self, values: Array) -> None:
+        """Grows the column in place. Joining pieces at the end would take twice the memory."""
+        if self.fits:
+            self.values.resize(len(self.values) + len(values), refcheck=False)
+            self.values[len(self.values) - len(values) :] = values
+
 
 def read_share(runtime: Runtime, request: Mapping[str, Any]) -> tuple[dict[str, Any], list[Array]]:
-    """What was found, and the columns. They are empty unless every one fits the dtype that was assumed."""
+    """What was found, and the columns. They are of use only if every one fits the dtype that was assumed."""
     columns = [_Column(name, kinds, request) for name, kinds in request["kinds"].items()]
     row_bytes = sum(column.dtype.itemsize + 48 * column.dtype.hasobject for column in columns)
     for path, start, stop, size in request["spans"]:
@@ -127,9 +133,5 @@ def read_share(runtime: Runtime, request: Mapping[str, Any]) -> tuple[dict[str, 
                 runtime.host.reserve(len(batch[0]) * row_bytes)
                 for column, cells in zip(columns, batch, strict=True):
                     column.add(cells)
-    fits, arrays = all(column.fits for column in columns), []
-    for column in columns:
-        pieces, column.pieces = column.pieces * fits, []
-        runtime.host.reserve(sum(piece.nbytes for piece in pieces))
-        arrays.append(np.concatenate([np.empty(0, column.dtype), *pieces]))
-    return {"kinds": [sorted(column.kinds) for column in columns], "fits": fits, "rows": len(arrays[0])}, arrays
+    found = {"kinds": [sorted(column.kinds) for column in columns], "fits": all(column.fits for column in columns)}
+    return {**found, "rows": len(columns[0].values)}, [column.values for column in columns]

@@ -68,6 +68,14 @@ def test_the_worker_reads_and_the_client_does_not(ctx, tmp_path):
     assert_same(columns, table)
 
 
+def test_a_table_that_passes_the_memory_limit_is_refused_and_a_column_of_it_loads(tmp_path):
+    (tmp_path / "t.csv").write_text("a,b,c,d,e,f,g,h\n" + "1,2,3,4,5,6,7,8\n" * 4_000_000)
+    with eg.LocalCluster(1, memory_limit=350 << 20) as cluster, eg.connect(cluster), eg.device(T0):
+        with pytest.raises(errors.ResourceExhaustedError, match="--memory-limit"):
+            eg.io.load_table(tmp_path / "t.csv")
+        assert eg.sum(eg.io.load_table(tmp_path / "t.csv", columns=["c"])["c"]).item() == 12_000_000
+
+
 def test_a_folder_in_a_bucket(gcs_bucket):
     table = frame(10)[["id", "price", "when"]]
     for name, part in [("a.csv", table[:4]), ("b.parquet", table[4:])]:
@@ -199,13 +207,14 @@ def test_workers_read_even_shares_and_agree_on_dtypes(ctx, tmp_path, kind, files
 
 
 NUMBERED = "".join(f"{n},x\n" for n in range(3000))
+TABBED = "x\n" + NUMBERED.replace(",", "\t").strip()
 
 
 @pytest.mark.parametrize(
     ("content", "options", "notes"),
     [
         ('n,note\n0,"' + NUMBERED + '"\n1,y\n', {}, [NUMBERED, "y"]),
-        (('n,note\n0,"' + NUMBERED + '"\n1,y\n').replace(",", "\t"), {}, [NUMBERED.replace(",", "\t"), "y"]),
+        ('n\tnote\n0\t"' + TABBED + '"\n1\ty\n', {}, [TABBED, "y"]),
         ("a long title\n" * 100 + "n,note\n0,x\n1,y\n", {}, ["x", "y"]),
         ("n,note\n" + NUMBERED, {"skip_footer": 2998}, ["x", "x"]),
         (("n,note\n" + NUMBERED).replace("\n", "\r"), {}, ["x"] * 3000),
