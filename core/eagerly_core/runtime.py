@@ -44,6 +44,10 @@ class Host:
         self.reserve(nbytes)
         return contextlib.nullcontext()
 
+    def in_parallel(self, work: Callable[[Sequence[T]], object], items: Sequence[T]) -> None:
+        """Calls `work` on runs of the items, in as many threads as the process has cores of its own."""
+        work(items)
+
     def check_after(self, nbytes: int) -> None:
         """Raises if the process is past its limit, now that it may have taken this much unannounced."""
         self.reserve(0)

@@ -23,6 +23,9 @@ class Engine(abc.ABC):
     `op` is always an `Op`, and `runtime` a `Runtime`.
     """
 
+    # Its arrays are NumPy's, so elementwise ops can run in chains, and dead inputs can be written over.
+    holds_ndarrays = False
+
     @abc.abstractmethod
     def from_host(self, array: Array) -> Any:
         """An array of this engine with the content of a NumPy one, which nobody will change."""

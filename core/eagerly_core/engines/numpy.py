@@ -11,6 +11,8 @@ from eagerly_core.specs import LARGE, Spec
 
 
 class NumPyEngine(Engine):
+    holds_ndarrays = True
+
     def from_host(self, array: Array) -> Array:
         return array
 

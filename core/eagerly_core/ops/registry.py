@@ -37,7 +37,7 @@ import numpy as np
 from eagerly_core.engines import Engine
 from eagerly_core.errors import AlreadyExistsError, EagerlyError, InvalidArgumentError, NotFoundError
 from eagerly_core.ops.attrs import Attrs, TensorAttr
-from eagerly_core.ops.axes import Rule
+from eagerly_core.ops.axes import ELEMENTWISE, Rule
 from eagerly_core.ops.signature import Signature
 from eagerly_core.runtime import Runtime
 from eagerly_core.specs import MAX_RANK, Spec, spec_of
@@ -110,6 +110,7 @@ class Op:
     | `writes` | It changes the variables among its inputs |
     | `differentiable` | If False, gradients stop here. If True but it has no gradient, they raise. |
     | `fresh` | Its output never shares memory with an input, and it keeps none. True of every ufunc. |
+    | `in_place` | Its kernel's `out` may be its first input, and then it writes only the elements that change |
     | `view` | Its output is its first input's elements, in the same memory where possible |
     | `copies` | Its output equals its first input whenever their dtypes are equal |
     | `keeps_elements` | Its output equals its first input whenever their dtypes and shapes are equal |
@@ -144,6 +145,7 @@ class Op:
         writes: bool = False,
         differentiable: bool = True,
         fresh: bool = False,
+        in_place: bool = False,
         view: bool = False,
         copies: bool = False,
         keeps_elements: bool = False,
@@ -168,7 +170,7 @@ class Op:
         self.writes = writes
         self.differentiable, self.samples, self.split, self.on_skip = differentiable, samples, split, on_skip
         self.fresh, self.view, self.shape_only = fresh or isinstance(kernel, np.ufunc), view, shape_only
-        self.copies, self.keeps_elements, self.neutral = copies, keeps_elements, neutral
+        self.copies, self.keeps_elements, self.neutral, self.in_place = copies, keeps_elements, neutral, in_place
         self.any_engine, self.replica_attr, self.joins_clients = any_engine, replica_attr, joins_clients
         self.scratch, self.axes, self.start_attr, self._label = scratch, axes, start_attr, label
         self.gradient_rule: Gradient | None = None
@@ -203,6 +205,12 @@ class Op:
     def label(self, attrs: Mapping[str, Any], source: str) -> Label:
         kind, name = ("op", self.name) if self._label is None else self._label(attrs)
         return Label(kind, name, source.partition("\n")[0])
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether it computes each element of its one output from the inputs' elements at that position."""
+        passes_on = self.any_engine or self.shape_only
+        return self.axes == ELEMENTWISE and self.signature.has_one_output and not (self.stateful or passes_on)
 
     def definition(self) -> OpDef:
         return self.signature.to_proto(self.name, self.stateful)

@@ -1,5 +1,6 @@
 """One client's state on a worker. It is the link from that client, and lives exactly as long."""
 
+import contextlib
 import logging
 import queue
 import threading
@@ -22,11 +23,13 @@ from eagerly_server.heap import trim_heap
 from eagerly_server.worker.executor import Batch, Executor
 from eagerly_server.worker.host import WorkerHost
 from eagerly_server.worker.links import AcceptedLink, InboundLink
+from eagerly_server.worker.lookahead import releases
 from eagerly_server.worker.peers import PeerRuntime
 
 MOST_QUEUED_WORDS = 1 << 24  # Far past the window, since releases do not wait for room in it.
 
 _log = logging.getLogger("eagerly.worker")
+_RELEASE_SECONDS = 0.002
 
 
 class WorkerContext(AcceptedLink):
@@ -49,6 +52,7 @@ class WorkerContext(AcceptedLink):
         self._ended = ended
         self._give_up = give_up
         self._batches: queue.SimpleQueue[Batch | None] = queue.SimpleQueue()
+        self._peeked: list[Batch | None] = []  # The next batch, if it has been taken from the queue early.
         self._words_received = self._words_run = 0
         self._last_run = 0
         self._done = self._done_reported = 0
@@ -101,6 +105,9 @@ class WorkerContext(AcceptedLink):
         batches = self._batches
         try:
             while self.error is None:
+                if self._peeked:
+                    self._finish(self._peeked.pop())
+                    continue
                 queued = batches.qsize()
                 self.reading.lately |= queued == 1  # This thread will soon read again, so the pump need not.
                 self._finish(batches.get() if queued else self.wait(batches.empty, batches.get))
@@ -110,6 +117,7 @@ class WorkerContext(AcceptedLink):
             _log.exception("a context failed")
             self.close(to_status(InternalError(f"the context failed on the worker: {error!r}")))
         finally:
+            self._peeked.clear()
             while not batches.empty():
                 batches.get()
             self.executor.settle_all()
@@ -127,6 +135,14 @@ class WorkerContext(AcceptedLink):
         if self.outbox.returned or self._done - self._done_reported >= WINDOW // 4:
             self._done_reported = self._done
             self.flush(done=self._done)
+
+    def next_releases(self) -> list[int]:
+        """What the next frame begins by releasing. An op that no fetch follows can wait a little to learn that."""
+        if not self._peeked:
+            self.wait(self._batches.empty, lambda: None, _RELEASE_SECONDS)
+            with contextlib.suppress(queue.Empty):
+                self._peeked.append(self._batches.get(block=False))
+        return releases(self._peeked[0].code, 0) if self._peeked and self._peeked[0] else []
 
     def answer(self, request: int, tensor: Any, **fields: Any) -> None:
         try:

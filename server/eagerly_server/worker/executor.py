@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from eagerly_core import dtypes
+from eagerly_core.engines.chains import CHAINED_FROM, is_sole
 from eagerly_core.errors import (
     CancelledError,
     EagerlyError,
@@ -28,6 +29,7 @@ from eagerly_core.timeline import Label
 from eagerly_core.transport.protocol import OUTPUT_STRIDE
 from eagerly_core.variables import VariableHandle
 from eagerly_protos.v1.worker_pb2 import FETCH, FORGIVE, STATS, SYNC, Status, Template
+from eagerly_server.worker.lookahead import find_run, releases
 from eagerly_server.worker.peers import PeerRuntime
 from eagerly_server.worker.spilling import Holdings
 from eagerly_server.worker.steps import Step
@@ -50,6 +52,7 @@ class Client(Protocol):
     def answer(self, request: int, tensor: Any, **fields: Any) -> None: ...
     def report(self, failure: Status) -> None: ...
     def counters(self) -> dict[str, int]: ...
+    def next_releases(self) -> list[int]: ...
 
 
 class Executor:
@@ -131,6 +134,9 @@ class Executor:
             ops += 1
             count = step.plain
             if count < 0 or runtime.careful:
+                if step.is_elementwise and (after := self._run_chain(code, at)):
+                    at = after
+                    continue
                 self._run_step(step, code, at, None)
                 at += 2 + step.inputs
                 continue
@@ -145,6 +151,40 @@ class Executor:
                 self._run_step(step, code, at, exception)
             at += 2 + count
         self.ops += ops
+
+    def _run_chain(self, code: Sequence[int], at: int) -> int:
+        """Runs large elementwise ops together, and gives the position after them, or 0 to have them run one by one."""
+        runtime = self._runtime
+        run = None if runtime.timeline else find_run(code, at, self._steps, self.values, self._client.next_releases)
+        inputs: list[Any] = list(map(self.values.get, run.inputs)) if run else []
+        if run is None or any(each is None for each in inputs):
+            return 0
+        runtime.begin_op(run.ops[-1][1], run.ops[-1][0])
+        try:
+            runtime.check_cancelled()
+            self._holdings.touch([*run.inputs, *run.kept])
+            self.values.update(zip(run.kept, run.chain.run(inputs, runtime), strict=True))
+        except Exception as exception:
+            exception.__traceback__ = None
+            if isinstance(exception, ResourceExhaustedError | CancelledError):  # Nothing has been written yet.
+                return 0
+            error = as_error(exception)
+            for step, op_id in run.ops:
+                self._fail(step, op_id, (), error, False)
+        runtime.end_op()
+        self.ops += len(run.ops) - 1
+        for handle in run.released:
+            if self.values.pop(handle, None) is None:
+                self._release(handle)
+        return run.end
+
+    def _may_overwrite(self, inputs: list[Any], handle: int, code: Sequence[int], end: int) -> bool:
+        """Whether an op's first input is released right after it, and shares its memory with nothing."""
+        if not is_sole(inputs, 0):
+            return False
+        released = releases(code, end)
+        is_worth_a_wait = end + len(released) == len(code) and inputs[0].nbytes >= CHAINED_FROM
+        return handle in released or (is_worth_a_wait and handle in self._client.next_releases())
 
     def _run_step(self, step: Step, code: Sequence[int], at: int, raised: Exception | None) -> None:
         """The general path. `raised` is what the fast path raised, if the op was tried there."""
@@ -174,7 +214,8 @@ class Executor:
                 runtime.host.reserve(0)
             skipped = False
             if runtime.timeline is None:
-                result = step.call(inputs, runtime)
+                overwrites = step.in_place and self._may_overwrite(inputs, handles[0], code, at + 2 + step.inputs)
+                result = step.kernel(*inputs, out=inputs[0]) if overwrites else step.call(inputs, runtime)
             else:
                 label = Label("op", step.name) if step.op is None else step.op.label(step.attrs, step.source)
                 result = runtime.timeline.op(label, runtime.task, op_id, inputs, step.call, inputs, runtime)

@@ -1,10 +1,14 @@
 """What a worker's contexts share: its memory, its cores, and its totals."""
 
+import contextvars
 import copy
 import os
 import sys
 import threading
 from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import TypeVar
 
 import threadpoolctl
 
@@ -17,6 +21,8 @@ from eagerly_server.worker.listener import workers_on_this_host
 from eagerly_server.worker.memory import Claim, Memory
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+_ITEMS_FOR_A_THREAD = 8
+T = TypeVar("T")
 _limiting = threading.Lock()
 
 
@@ -38,6 +44,8 @@ class WorkerHost(Host):
         self.recent_errors = RecentErrors()
         self.common_mailbox = CommonMailbox()
         self._fixed_threads = threads
+        self._threads = [1]  # In a list, which copies of this host share.
+        self._helpers = ThreadPoolExecutor(usable_cores(), "eagerly-kernel")
         if memory_limit:
             keep_one_heap()
 
@@ -50,6 +58,18 @@ class WorkerHost(Host):
     def check_after(self, nbytes: int) -> None:
         if not self.memory.is_granted(nbytes):
             self.memory.reserve(0)
+
+    def in_parallel(self, work: Callable[[Sequence[T]], object], items: Sequence[T]) -> None:
+        count = min(self._threads[0], len(items) // _ITEMS_FOR_A_THREAD) or 1
+        first, *others = (items[len(items) * at // count : len(items) * (at + 1) // count] for at in range(count))
+        # A copy of the context carries NumPy's error state along.
+        futures = [self._helpers.submit(contextvars.copy_context().run, work, run) for run in others]
+        try:
+            work(first)
+        finally:
+            wait(futures)
+        for future in futures:
+            future.result()
 
     def with_all_rights(self) -> "WorkerHost":
         """The same host, for a context that may load any module and use any file."""
@@ -71,6 +91,7 @@ class WorkerHost(Host):
             return
         cores = usable_cores()
         threads = min(self._fixed_threads or max(1, cores // workers_on_this_host()), cores)
+        self._threads[0] = threads
         # From threadpoolctl 3.8 on, only one live thread may set OpenBLAS's limit, and others are ignored.
         release = getattr(threadpoolctl.OpenBLASController, "clear_controlling_thread", lambda force: None)
         with _limiting:

@@ -21,7 +21,9 @@ class Step:
         "alone",
         "attrs",
         "device",
+        "in_place",
         "inputs",
+        "is_elementwise",
         "kernel",
         "name",
         "op",
@@ -30,6 +32,7 @@ class Step:
         "plain",
         "small",
         "source",
+        "takes_out",
     )
 
     def __init__(self, template: Template, runtime: Runtime) -> None:
@@ -42,6 +45,8 @@ class Step:
         self.attrs: dict[str, Any] = {}
         # The number of inputs, if the executor need only call the kernel and store its one result; else -1.
         self.plain = -1
+        # Only for an op that may be large, on an engine that allows either.
+        self.is_elementwise = self.in_place = self.takes_out = False
         self.alone = False  # It waits for no other task, and runs no function that might loop for ever.
         try:
             self.kernel = self._bind(template, runtime)
@@ -63,6 +68,9 @@ class Step:
             raise InvalidArgumentError(f"{op.name} takes {counts[0]} inputs and gives {counts[1]} outputs")
         kernel = runtime.engine.bind(op, attrs, runtime)
         self.op, self.attrs = op, attrs
+        if not self.small and runtime.engine.holds_ndarrays:
+            self.is_elementwise, self.in_place = op.is_elementwise, op.in_place
+            self.takes_out = runtime.engine.overwrites(op)
         self.alone = not self.peers and "runtime" not in op.kernel_keywords
         if self.small and signature.has_one_output and self.alone:
             self.plain = self.inputs

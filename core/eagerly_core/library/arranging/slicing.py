@@ -129,10 +129,13 @@ def _sample(x: Any, key: tuple[Any, ...], *values: Any, expect: Any) -> Sample:
     return Sample(x, *map(tuple, bounds), *values, expect=expect, **masks)
 
 
-def _replaced(x: Array, key: Any, value: Array) -> Array:
-    result = np.array(x)
-    result[key] = value
-    return result
+def writable(x: Array, out: Array | None) -> Array:
+    """What an `in_place` kernel changes and returns."""
+    if out is None:
+        return np.array(x)
+    if out is not x:
+        out[...] = x
+    return out
 
 
 _SAMPLE_KEYS = (np.s_[1, ::-2], np.s_[..., None, 1:3], np.s_[-1, 0])
@@ -216,14 +219,20 @@ strided_slice_grad.gradient(lambda f, node, dy: [None, None, None, None, _toward
     f"input: T, {_BOUNDS}, value: T -> output: T",
     _ATTRS,
     shape=lambda x, *inputs, **attrs: _placed_shape(x.shape, inputs, attrs),
+    in_place=True,
+    fresh=True,
     static=_STATIC,
     samples=lambda: [
         _sample(floats(2, 2), np.s_[:, 1], np.float64(7), expect=[[row[0], 7] for row in floats(2, 2)]),
         _sample(np.zeros(3), np.s_[1:,], np.array([1.5, 2.5]), expect=[0, 1.5, 2.5]),
     ],
 )
-def strided_slice_update(x: Array, begin: Array, end: Array, strides: Array, value: Array, **attrs: Any) -> Array:
-    return _replaced(x, _key(begin, end, strides, attrs), value)
+def strided_slice_update(
+    x: Array, begin: Array, end: Array, strides: Array, value: Array, out: Array | None = None, **attrs: Any
+) -> Array:
+    result = writable(x, out)
+    result[_key(begin, end, strides, attrs)] = value
+    return result
 
 
 @strided_slice_update.gradient

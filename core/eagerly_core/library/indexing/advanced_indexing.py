@@ -13,7 +13,7 @@ import numpy as np
 
 from eagerly_core import dtypes
 from eagerly_core.dtypes import Array
-from eagerly_core.library.arranging.slicing import axes_left, sliced_size
+from eagerly_core.library.arranging.slicing import axes_left, sliced_size, writable
 from eagerly_core.library.indexing.gather import add_at, as_positions
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.gradient_tools import integer_zeros, shape_of, unbroadcast, where_kept, with_shape
@@ -169,13 +169,15 @@ def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
     "input: T, value: T, indices: Tindices -> output: T",
     _ATTRS,
     shape=lambda x, value, indices, *, key: placed_shape(x.shape, value, indices, key),
+    in_place=True,
+    fresh=True,
     samples=lambda: [
         Sample(floats(3), np.float64(7), [_MASK], key="*", expect=lambda x, *_: [7, x[1], 7]),
         Sample(floats(3), floats(3, seed=1), _PAIRS[:1], key="*", expect=lambda x, new, _: [new[1], new[2], x[2]]),
     ],
 )
-def index_update(x: Array, value: Array, indices: list[Array], *, key: str) -> Array:
-    result = np.array(x)
+def index_update(x: Array, value: Array, indices: list[Array], *, key: str, out: Array | None = None) -> Array:
+    result = writable(x, out)
     with room_to_index(x, indices, key, copies=0):
         result[numpy_key(key, indices)] = value
     return result

@@ -10,7 +10,7 @@ from eagerly_core import dtypes
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError, UnimplementedError
 from eagerly_core.library.arranging.shapes import inverted
-from eagerly_core.library.arranging.slicing import along
+from eagerly_core.library.arranging.slicing import along, writable
 from eagerly_core.ops.axes import letters, listed
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.floats import DOUBLE, SHORT, accumulator
@@ -243,10 +243,12 @@ scatter_nd.gradient(lambda f, node, dy: [None, f.GatherNd(dy, node.inputs[0])])
     "tensor: T, indices: Tindices, updates: T -> output: T",
     f"T: {{numeric}}; {_ND_ATTRS}",
     shape=lambda x, indices, updates: _scattered(x.shape, indices, updates),
+    in_place=True,
+    fresh=True,
     samples=lambda: [Sample(floats(3), _ROWS, floats(3), expect=lambda x, _, u: x + np.array([u[1], 0, u[0] + u[2]]))],
 )
-def tensor_scatter_add(x: Array, indices: Array, updates: Array) -> Array:
-    return add_at(np.array(x), _coordinates(indices), updates)
+def tensor_scatter_add(x: Array, indices: Array, updates: Array, out: Array | None = None) -> Array:
+    return add_at(writable(x, out), _coordinates(indices), updates)
 
 
 tensor_scatter_add.gradient(lambda f, node, dy: [dy, None, lambda: f.GatherNd(dy, node.inputs[1])])
@@ -257,10 +259,12 @@ tensor_scatter_add.gradient(lambda f, node, dy: [dy, None, lambda: f.GatherNd(dy
     "tensor: T, indices: Tindices, updates: T -> output: T",
     _ND_ATTRS,
     shape=lambda x, indices, updates: _scattered(x.shape, indices, updates),
+    in_place=True,
+    fresh=True,
     samples=lambda: [Sample(floats(3), _ROWS[:2], floats(2, seed=1), expect=lambda x, _, u: [u[1], x[1], u[0]])],
 )
-def tensor_scatter_update(x: Array, indices: Array, updates: Array) -> Array:
-    result = np.array(x)
+def tensor_scatter_update(x: Array, indices: Array, updates: Array, out: Array | None = None) -> Array:
+    result = writable(x, out)
     result[_coordinates(indices)] = updates
     return result
 
