@@ -1,9 +1,9 @@
-"""Making glibc return freed memory to the system."""
+"""When glibc keeps freed memory for reuse, and when it returns it to the system."""
 
 import contextlib
 import ctypes
 
-_M_ARENA_MAX = -8  # From glibc's malloc.h.
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
 _libc = ctypes.CDLL(None)
 
 
@@ -14,10 +14,11 @@ def trim_heap() -> None:
 
 
 def keep_one_heap() -> None:
-    """Call it before any thread starts, since a heap that exists stays in use.
+    """Makes all threads take all their memory from one heap, which only `trim_heap` shrinks. Call it before any starts.
 
-    glibc gives threads heaps of their own, whose free ends `malloc_trim` does not release. Each would keep
-    megabytes of past messages, and those count against the limit.
+    By default each large array gets fresh pages, which cost more than most ops on it. And each thread gets a heap of
+    its own, whose free end `malloc_trim` does not release.
     """
     with contextlib.suppress(AttributeError):
-        _libc.mallopt(_M_ARENA_MAX, 1)
+        for setting, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
+            _libc.mallopt(setting, value)

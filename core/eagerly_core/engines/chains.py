@@ -17,6 +17,7 @@ from eagerly_core.engines.base import Kernel
 from eagerly_core.specs import Spec
 
 CHAINED_FROM = 1 << 20
+MOST_LINKS = 32
 _TILE_BYTES = 256 << 10
 # A transposed input is read in squares, with this side.
 _SIDE = 128

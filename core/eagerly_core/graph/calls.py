@@ -1,6 +1,6 @@
 """The ops by which a client defines a function on a task, and calls it there."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,17 +23,17 @@ class _Defined:
     def __init__(self, library: bytes) -> None:
         self._library = library
         self._caller: Any = Caller()
-        self._plans: dict[bool, Callable[..., Sequence[Any]]] = {}  # By whether they are timed.
+        self._plans: dict[bool, Any] = {}  # By whether they are timed.
 
-    def call(self, args: Sequence[Any], runtime: Runtime) -> Sequence[Any]:
+    def call(self, args: Sequence[Any], runtime: Runtime) -> Any:
         caller, timed = self._caller, runtime.timeline is not None
         caller.runtime = runtime
         try:
-            return (self._plans.get(timed) or self._compile(timed))(*args)
+            return (self._plans.get(timed) or self._compile(timed)).consuming([*args])
         finally:
             caller.runtime = None
 
-    def _compile(self, timed: bool) -> Callable[..., Sequence[Any]]:
+    def _compile(self, timed: bool) -> Any:
         function = optimizers.optimize(function_def.deserialize(self._library))
         return self._plans.setdefault(timed, plan.compile_plan(function, self._caller, timed))
 
@@ -47,7 +47,7 @@ def define_function(library: Array) -> tuple[_Defined, np.bool_]:
     return _Defined(library.tobytes()), np.True_
 
 
-def _call_function(function: Any, args: list[Any], *, runtime: Runtime) -> Sequence[Any]:
+def _call_function(function: Any, args: list[Any], *, runtime: Runtime) -> Any:
     if not isinstance(function, _Defined):
         raise InvalidArgumentError("the first input must be a handle from _DefineFunction")
     return function.call(args, runtime)

@@ -8,10 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from eagerly_core import dtypes
+from eagerly_core.engines.chains import Chain, Link, is_sole
 from eagerly_core.errors import as_error
 from eagerly_core.graph import ir
+from eagerly_core.graph.fusion import CHAIN, fuse
 from eagerly_core.graph.ir import Edge, Function, Node
-from eagerly_core.graph.schedule import Plan, Scheduler
+from eagerly_core.graph.schedule import Listed, Plan, Scheduler, as_plan
 from eagerly_core.large_outputs import is_large, within_limit
 from eagerly_core.library.control.identity import const, send_to
 from eagerly_core.library.state.variable_ops import read_variable
@@ -45,7 +47,7 @@ def compile_plan(function: Function, runtime: Runtime, timed: bool = False) -> P
 
 class _Compiler(Scheduler):
     def __init__(self, function: Function, runtime: Runtime, plans: dict[Function, Plan], timed: bool) -> None:
-        super().__init__(function)
+        super().__init__(function := fuse(function) if runtime.engine.holds_ndarrays and not timed else function)
         self._runtime, self._plans, self._timed = runtime, plans, timed
         self._engine = runtime.engine
         effects = (node.stateful and node.op is not read_variable for node in function.nodes)
@@ -53,7 +55,10 @@ class _Compiler(Scheduler):
 
     def plan(self) -> Plan:
         plan = super().plan()
-        return _timed(plan, Label("function", self._function.name), "", self._runtime) if self._timed else plan
+        if not self._timed:
+            return plan
+        timed = _timed(plan, Label("function", self._function.name), "", self._runtime)
+        return as_plan(lambda values: timed(*values))
 
     def _constant(self, node: Node) -> Any:
         return self._engine.from_host(node.attrs["value"].array)
@@ -75,7 +80,9 @@ class _Compiler(Scheduler):
             differs += f" or {name}.{field} != {self._global(declared)}"
         return f"  if {differs}: {check}"
 
-    def _call(self, node: Node, dying: Sequence[Edge]) -> tuple[Kernel, Sequence[Edge]]:
+    def _call(self, node: Node, dying: Sequence[Edge]) -> tuple[Kernel | Listed, Sequence[Edge]]:
+        if node.op is CHAIN:
+            return self._chain(node, dying), node.inputs
         kernel, arguments = self._kernel(node), list(node.inputs)
         inputs = ir.input_specs(node.op, node.inputs, node.attrs)
         if not node.functions and not _is_settled(node, inputs):
@@ -92,7 +99,30 @@ class _Compiler(Scheduler):
             kernel = _with_string_arrays(kernel, node.op.signature.has_one_output)
         if self._timed:
             kernel = _timed(kernel, node.op.label(node.attrs, node.trace), describe(inputs), self._runtime)
+        elif node.op.in_place and self._engine.holds_ndarrays and node.inputs[0] in dying and _is_settled(node, inputs):
+            return _in_place(self._kernel(node), kernel), arguments
         return kernel, arguments
+
+    def _chain(self, node: Node, dying: Sequence[Edge]) -> Listed:
+        members, count, runtime = node.attrs["nodes"], len(node.inputs), self._runtime
+        slots = {edge: slot for slot, edge in enumerate([*node.attrs["inputs"], *(Edge(each, 0) for each in members)])}
+        links = [
+            Link(
+                self._kernel(each),
+                self._engine.overwrites(each.op),
+                tuple(map(slots.__getitem__, each.inputs)),
+                each.specs[0],
+            )
+            for each in members
+        ]
+        kept = [slots[Edge(each, 0)] for each in node.attrs["kept"]]
+        chain = Chain(links, count, kept, [slot for slot, edge in enumerate(node.inputs) if edge in dying])
+
+        def run(inputs: list[Any]) -> Any:
+            runtime.check_cancelled()
+            return chain.run(inputs, runtime)
+
+        return Listed(run)
 
     def _kernel(self, node: Node) -> Kernel:
         for called in node.functions.values():
@@ -139,6 +169,10 @@ class _Compiler(Scheduler):
         """Whether the node's first output may travel to another process."""
         edge = Edge(node, 0)
         return edge in self._outputs or any(user.op is send_to for user in self._users.get(edge, ()))
+
+
+def _in_place(bare: Kernel, limited: Kernel) -> Listed:
+    return Listed(lambda inputs: bare(*inputs, out=inputs[0]) if is_sole(inputs, 0) else limited(*inputs))
 
 
 def _is_settled(node: Node, inputs: Sequence[Spec]) -> bool:

@@ -7,14 +7,22 @@ globals, so nothing that a FunctionDef says is ever parsed as code. A subclass s
 import abc
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from eagerly_core.graph.ir import Edge, Function, Node
 from eagerly_core.library.control.identity import const
 from eagerly_core.ops.registry import Kernel
 
-# Takes a value for each parameter, and returns one for each output.
+# Takes a value for each parameter, and returns one for each output. Its `consuming` takes them in a list, which it
+# empties, so that each can be freed or written over after its last use.
 Plan: TypeAlias = Callable[..., Sequence[Any]]
+
+
+class Listed(NamedTuple):
+    """A kernel that takes its inputs in one list, so that it can tell how many references each has."""
+
+    kernel: Callable[[list[Any]], Any]
+
 
 # It is inside this package, so that a plan's frame is not taken for the user's.
 _FILE_NAME = os.path.join(os.path.dirname(__file__), "<plan>")
@@ -41,7 +49,7 @@ class Scheduler(abc.ABC):
         """The value of a Const."""
 
     @abc.abstractmethod
-    def _call(self, node: Node, dying: Sequence[Edge]) -> tuple[Kernel, Sequence[Edge]]:
+    def _call(self, node: Node, dying: Sequence[Edge]) -> tuple[Kernel | Listed, Sequence[Edge]]:
         """The node's kernel and its arguments. `dying` are the inputs that no later node reads."""
 
     def _prologue(self) -> list[str]:
@@ -54,7 +62,8 @@ class Scheduler(abc.ABC):
 
     def plan(self) -> Plan:
         function = self._function
-        lines = [f"def plan({', '.join(self._names.values())}):", " try:", *self._prologue()]
+        lines = ["def plan(given):", f" [{', '.join(self._names.values())}] = given; given.clear()", " try:"]
+        lines += self._prologue()
         by_line: dict[int, Node] = {}
         for node in function.nodes:
             if node.op is const:
@@ -66,8 +75,7 @@ class Scheduler(abc.ABC):
         lines += [" except Exception as error:", f"  {self._global(self._error_handler(by_line))}(error)", "  raise"]
         exec(compile("\n".join(lines), _FILE_NAME, "exec"), self._globals)
         # Taken out of its own globals, the plan is in no cycle, and is freed with its last reference.
-        plan: Plan = self._globals.pop("plan")
-        return plan
+        return as_plan(self._globals.pop("plan"))
 
     def _global(self, value: Any) -> str:
         name = f"g{len(self._globals)}"
@@ -77,7 +85,9 @@ class Scheduler(abc.ABC):
     def _step(self, node: Node) -> str:
         dying = [edge for edge in dict.fromkeys(node.inputs) if self._dies_at(edge, node)]
         kernel, inputs = self._call(node, dying)
-        arguments = [self._names[edge] for edge in inputs]
+        arguments = ", ".join(self._names[edge] for edge in inputs)
+        if isinstance(kernel, Listed):
+            kernel, arguments = kernel.kernel, f"[{arguments}]"
         freed = [self._names.pop(edge) for edge in dying]
         targets = [self._new_local(edge) for edge in node.outputs]
         freed += [
@@ -87,7 +97,7 @@ class Scheduler(abc.ABC):
         assigned = (
             f"{targets[0]} = " if node.op.signature.has_one_output else f"[{', '.join(targets)}] = " * bool(targets)
         )
-        return f"  {assigned}{self._global(kernel)}({', '.join(arguments)})" + f"; del {', '.join(freed)}" * bool(freed)
+        return f"  {assigned}{self._global(kernel)}({arguments})" + f"; del {', '.join(freed)}" * bool(freed)
 
     def _new_local(self, edge: Edge) -> str:
         if not self._free:
@@ -98,3 +108,11 @@ class Scheduler(abc.ABC):
 
     def _dies_at(self, edge: Edge, node: Node) -> bool:
         return self._users[edge][-1] is node and edge not in self._outputs and edge.node.op is not const
+
+
+def as_plan(consuming: Callable[[list[Any]], Sequence[Any]]) -> Plan:
+    def plan(*values: Any) -> Sequence[Any]:
+        return consuming([*values])
+
+    plan.consuming = consuming  # type: ignore[attr-defined]
+    return plan

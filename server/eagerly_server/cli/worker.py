@@ -68,8 +68,7 @@ def worker(
     security: Security,
 ) -> None:
     """Run one worker."""
-    if memory_limit:
-        keep_one_heap()
+    keep_one_heap()
     lifetime = Lifetime()
     job, task, listen = place_of_worker(server_def, job, task, listen, coordinator)
     advertise = _advertised(advertise, listen)

@@ -13,7 +13,6 @@ from typing import TypeVar
 import threadpoolctl
 
 from eagerly_core.runtime import Host
-from eagerly_server.heap import keep_one_heap
 from eagerly_server.monitoring.failures import RecentErrors
 from eagerly_server.worker.capacity import cgroup_name, share_of_memory, usable_cores
 from eagerly_server.worker.common_mailbox import CommonMailbox
@@ -46,8 +45,6 @@ class WorkerHost(Host):
         self._fixed_threads = threads
         self._threads = [1]  # In a list, which copies of this host share.
         self._helpers = ThreadPoolExecutor(usable_cores(), "eagerly-kernel")
-        if memory_limit:
-            keep_one_heap()
 
     def reserve(self, nbytes: int) -> None:
         self.memory.reserve(nbytes)

@@ -10,8 +10,6 @@ from eagerly_core.errors import EagerlyError
 from eagerly_core.specs import Spec, spec_of
 from eagerly_server.worker.steps import Step
 
-_MOST_LINKS = 32
-
 
 class Run(NamedTuple):
     """Elementwise ops that stand side by side in the code, up to `end`, with the releases between and after them."""
@@ -36,7 +34,7 @@ def find_run(
     specs: dict[int, Spec] = {}
     found: list[tuple[Step, int, Sequence[int]]] = []
     released: list[int] = []
-    while at < len(code) and len(found) < _MOST_LINKS and (step := steps.get(code[at])) and step.is_elementwise:
+    while at < len(code) and len(found) < chains.MOST_LINKS and (step := steps.get(code[at])) and step.is_elementwise:
         op_id, handles = code[at + 1], code[at + 2 : at + 2 + step.inputs]
         given = [specs.get(handle) or _spec_in(values, handle) for handle in handles]
         output = _output(step, given)

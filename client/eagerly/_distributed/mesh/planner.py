@@ -46,10 +46,13 @@ def choose(axes: Axes, inputs: Sequence[Operand], outputs: Sequence[Spec], membe
         moved = sum(_moved(x, cut and cut.split(term), members) for x, term in labelled)
         if cut is None:
             return moved + (members - 1) * total_bytes(outputs)
+        moved += members * max(
+            map(sum, zip(*(_copied(x, cut.split(term), members) for x, term in labelled), strict=True))
+        )
         summed = total_bytes(spec for spec, term in zip(outputs, axes.outputs, strict=True) if cut.label not in term)
         # How much more than its share the busiest member would have.
         excess = members * max(map(len, Split(0, cut.bounds).runs)) / (cut.bounds[-1] or 1) - 1
-        burden = total_bytes(outputs) if grows(inputs, outputs) else spread * (cut not in kept) + 1e-3
+        burden = total_bytes(outputs) if grows(inputs, outputs) else spread * (cut not in kept) + 1
         return moved + (members - 1) * summed + excess * burden
 
     return min(options, key=cost)
@@ -80,5 +83,12 @@ def _moved(x: Operand, wanted: Split | None, members: int) -> float:
         return nbytes * (members - 1) / members
     pairs: Any = zip(have.runs, wanted.runs, strict=True)
     staying = sum(len(range(max(a.start, b.start), min(a.stop, b.stop))) for a, b in pairs)
-    # A piece that gains rows is also copied.
-    return nbytes * (1.1 - staying / (have.bounds[-1] or 1))
+    return nbytes * (1 - staying / (have.bounds[-1] or 1))
+
+
+def _copied(x: Operand, wanted: Split | None, members: int) -> list[float]:
+    """What it costs each member to copy a piece that gains rows. All then wait for the slowest."""
+    if x.split is None or wanted is None or x.split.axis != wanted.axis:
+        return [0] * members
+    pairs = zip(x.split.runs, wanted.runs, strict=True)
+    return [(x.spec.nbytes or 0) / members / 10 * bool(b and (b.start < a.start or b.stop > a.stop)) for a, b in pairs]

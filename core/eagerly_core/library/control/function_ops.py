@@ -40,9 +40,10 @@ def _if(cond: Any, inputs: list[Any], *, then_branch: Any, else_branch: Any, run
 def _while(variables: Any, *, cond: Any, body: Any, runtime: Runtime) -> Any:
     _plans(cond, body)
     between_iterations, to_host = runtime.between_iterations, runtime.engine.to_host
-    while _is_true(cond(*variables)[0], to_host):
+    test, step, variables = cond.consuming, body.consuming, [*variables]
+    while _is_true(test(variables[:])[0], to_host):
         between_iterations()
-        variables = body(*variables)
+        variables = [*step(variables)]
     return variables
 
 

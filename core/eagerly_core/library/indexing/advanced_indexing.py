@@ -24,6 +24,7 @@ from eagerly_core.ops.shape_rules import BadIndexError, require_broadcast_to, re
 from eagerly_core.specs import LARGE, Shape, Spec, broadcast_shapes, compatible, format_shape, spec_of
 
 TENSOR = "*"
+_MASKED_AT_ONCE = 1 << 15
 _WORDS = {TENSOR: TENSOR, "...": ..., "None": None}
 _ATTRS = "Tindices: list(type); key: string"
 
@@ -130,7 +131,20 @@ def index(x: Array, indices: list[Array], *, key: str) -> Any:
     if not any(each.dtype == dtypes.bool_ for each in indices):
         return x[numpy_key(key, indices)]
     with room_to_index(x, indices, key, copies=1):
+        if key == TENSOR and x.flags.c_contiguous and indices[0].size >= _MASKED_AT_ONCE:
+            return _masked(x, indices[0])
         return x[numpy_key(key, indices)]
+
+
+def _masked(x: Array, mask: Array) -> Array:
+    """`x[mask]`. NumPy's own loop stumbles at each change in the mask, and takes three times as long."""
+    rows, mask = x.reshape(mask.size, *x.shape[mask.ndim :]), mask.ravel()
+    result, filled = np.empty((np.count_nonzero(mask), *rows.shape[1:]), x.dtype), 0
+    for start in range(0, mask.size, _MASKED_AT_ONCE):
+        chosen = np.flatnonzero(mask[start : start + _MASKED_AT_ONCE])
+        rows[start:].take(chosen, 0, result[filled : filled + len(chosen)], "clip")
+        filled += len(chosen)
+    return result
 
 
 @index.gradient

@@ -1,0 +1,93 @@
+"""Large ops run together in tiles, and write over inputs that have died. No value that lives on may change."""
+
+import numpy as np
+import pytest
+
+import eagerly as eg
+from support import T0, T1
+
+SHAPE = (600, 700)
+_rng = np.random.default_rng(0)
+A, B = _rng.normal(size=SHAPE), _rng.normal(size=SHAPE)
+
+
+def run_program(seed, values):
+    """Random ops on a pool of values, some of which are dropped, viewed or written to on the way."""
+    rng, pool = np.random.default_rng(seed), list(values)
+    steps = [
+        lambda x, y: np.tanh(x * 0.5 + y) - x,
+        lambda x, y: np.where(x > y, x, y[0]) + y[:, :1],
+        lambda x, y: (x + y).astype(np.float32).astype(np.float64),
+        lambda x, y: x[::-1] - y,
+        lambda x, y: (x.reshape(SHAPE[::-1]).T + y).copy(),
+        lambda x, y: ((x * 9).astype(np.int64) // 4 + 1) * 0.25,
+    ]
+    for _ in range(12):
+        first, second, target = rng.integers(len(pool), size=3)
+        if rng.random() < 0.3:
+            pool[target][rng.integers(SHAPE[0])] = pool[first][0] + 1
+            pool[target][pool[second] > 1] = 0.5
+        else:
+            pool[target] = steps[rng.integers(len(steps))](pool[first], pool[second])
+    return pool
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_programs_give_numpys_answers(module_ctx, seed):
+    expected = run_program(seed, [A.copy(), B.copy(), A + B])
+    a, b = (eg.asarray(each, device=T0) for each in (A, B))
+
+    def program(a, b):
+        return run_program(seed, [a * 1, b * 1, a + b])
+
+    for each in (program, eg.function(program)):
+        for found, wanted in zip(each(a, b), expected, strict=True):
+            np.testing.assert_allclose(found.numpy(), wanted, rtol=1e-12, atol=1e-12)
+    np.testing.assert_array_equal(a.numpy(), A)
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        lambda x: eg.reshape(x, (-1,), copy=True),
+        lambda x: eg.raw_ops.Reshape(x, (-1,)),
+        lambda x: eg.raw_ops.Identity(x),
+        lambda x: eg.Variable(x),
+        lambda x: x.to_device(T1),
+        lambda x: x.numpy(),
+    ],
+)
+def test_memory_that_something_else_holds_is_not_written_over(any_ctx, keep):
+    for change in (lambda x: x + 1, lambda x: eg.raw_ops.TensorScatterUpdate(x, np.array([[0, 0]]), np.array([9.0]))):
+        x = eg.asarray(A, device=T0) * 2
+        kept = keep(x)
+        x = change(x)
+        assert x.numpy()[0, 0] != 2 * A[0, 0]
+        np.testing.assert_array_equal(np.asarray(kept).ravel(), 2 * A.ravel())
+
+
+def test_an_error_in_the_middle_spoils_only_what_depends_on_it(ctx):
+    x = eg.asarray(np.arange(A.size), device=T0)
+    before, failed, after = x * 0.5, (x + 1) // x * 2.0, x * 0.25
+    with pytest.raises(eg.errors.InvalidArgumentError, match="division by zero") as caught:
+        failed.numpy()
+    assert caught.value.op == "FloorDiv"
+    np.testing.assert_array_equal((before + after).numpy(), np.arange(A.size) * 0.75)
+
+
+def test_a_loop_fills_an_array_without_changing_the_one_that_it_was_given(module_ctx):
+    empty = eg.zeros((40, 4096), dtype=eg.float64, device=T0)
+
+    def body(i, rows):
+        rows[i] = rows[i - 1] + 1
+        return i + 1, rows
+
+    np.testing.assert_array_equal(eg.while_loop(lambda i, _: i < 40, body, (0, empty))[1].numpy()[:, 5], range(1, 41))
+    assert not empty.numpy().any()
+
+
+def test_a_worker_with_several_threads_shares_out_the_tiles():
+    with eg.LocalCluster(workers=1, threads=2) as cluster, eg.connect(cluster):
+        x = eg.asarray(np.tile(A, (4, 1)), device=T0)
+        with np.errstate(all="ignore"):
+            np.testing.assert_allclose((eg.log(x) + 1 / (x * 0)).numpy(), np.log(x.numpy()) + 1 / (x.numpy() * 0))
