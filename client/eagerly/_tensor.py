@@ -360,7 +360,7 @@ class Tensor(Writable):
         return View(part, family, Path(step, family.base, None))
 
     def _write(self, write: Write) -> None:
-        replace(self, write.apply)
+        replace(self, write.apply, partly=write.key is not ...)
 
     def _assign(self, value: Value) -> None:
         self._value = value

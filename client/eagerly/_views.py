@@ -9,6 +9,7 @@ import contextlib
 import functools
 import operator
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -20,6 +21,7 @@ from eagerly._indexing import get_item, set_item
 from eagerly._operands import HasValue, static_ints
 from eagerly._runtime.backend import Value
 from eagerly._runtime.dispatch import execute
+from eagerly._runtime.local import LocalBackend
 from eagerly._runtime.scope import SCOPE, scoped
 from eagerly_core import dtypes
 from eagerly_core.dtypes import Array
@@ -27,9 +29,9 @@ from eagerly_core.errors import FailedPreconditionError
 from eagerly_core.library.arranging.shapes import reshape, shape_, transpose
 from eagerly_core.ops.attrs import Attrs
 from eagerly_core.ops.registry import Op
-from eagerly_core.specs import Shape
+from eagerly_core.specs import LARGE, Shape
 
-# Held for the few steps in which a base and its family change together, and never while an op runs.
+# Held for the few steps in which a base and its family change together, and for a write in place.
 CHANGING = threading.RLock()
 os.register_at_fork(after_in_child=CHANGING._at_fork_reinit)  # type: ignore[attr-defined]
 
@@ -179,12 +181,36 @@ class Storage(Protocol):
     def _assign(self, value: Value) -> None: ...
 
 
-def replace(storage: Storage, change: Callable[[Value], Value]) -> None:
-    """Gives a storage the value that `change` makes of its present one."""
+def _only_stored() -> int:
+    """How many references `replace` counts to a value that only its storage holds. Interpreters differ in that."""
+    storage = [object()]
+    before = storage[0]
+    return sys.getrefcount(before)
+
+
+_ONLY_STORED = _only_stored()
+
+
+def _over(dying: Value, change: Callable[[Value], Value]) -> Value:
+    """Lets the change write over a local value that nothing will read again. Call it with `CHANGING` held."""
+    LocalBackend.dying = dying
+    try:
+        after = change(dying)
+    finally:
+        LocalBackend.dying = None
+    after.weak = dying.weak
+    return after
+
+
+def replace(storage: Storage, change: Callable[[Value], Value], partly: bool = False) -> None:
+    """Gives a storage the value that `change` makes of its value. If that is only `partly` new, maybe in place."""
     tracer = SCOPE.get().tracer
     while True:
         with CHANGING:
             before = storage._value
+            is_local = partly and type(before.backend) is LocalBackend and (before.spec.nbytes or 0) >= LARGE
+            if is_local and tracer is None and not SCOPE.get().recorders and sys.getrefcount(before) == _ONLY_STORED:
+                return storage._assign(_over(before, change))
         if tracer is not None:
             tracer.will_write(storage, before)
         after = change(before)

@@ -3,12 +3,11 @@
 import importlib
 import pkgutil
 
-from eagerly_core import collectives, library, temporaries  # noqa: F401
+from eagerly_core import collectives, library  # noqa: F401
 from eagerly_core.graph import calls  # noqa: F401
 from eagerly_core.ops.registry import all_ops
 
 for _module in pkgutil.walk_packages(library.__path__, f"{library.__name__}."):
     importlib.import_module(_module.name)
 
-temporaries.declare()
 BUILT_IN = tuple(all_ops())

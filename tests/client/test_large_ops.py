@@ -91,3 +91,15 @@ def test_a_worker_with_several_threads_shares_out_the_tiles():
         x = eg.asarray(np.tile(A, (4, 1)), device=T0)
         with np.errstate(all="ignore"):
             np.testing.assert_allclose((eg.log(x) + 1 / (x * 0)).numpy(), np.log(x.numpy()) + 1 / (x.numpy() * 0))
+
+
+def test_a_local_write_leaves_alone_whatever_still_holds_the_old_value():
+    x = eg.asarray(A)
+    for hold in (lambda: x.numpy(), lambda: eg.asarray(x, copy=True), lambda: eg.Variable(x), lambda: +x):
+        held, before = hold(), x.numpy().copy()
+        x[0, 0] += 1
+        np.testing.assert_array_equal(np.asarray(held), before)
+        assert x[0, 0] == before[0, 0] + 1
+    with pytest.raises(eg.errors.InvalidArgumentError):
+        x[[0, 600]] = 0.0
+    assert x[0, 1] == A[0, 1]

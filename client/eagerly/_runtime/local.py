@@ -8,6 +8,7 @@ import numpy as np
 from eagerly._runtime.backend import Backend, Device, Value
 from eagerly._runtime.placement import localize
 from eagerly_core.dtypes import Array, boxed
+from eagerly_core.engines.chains import is_sole
 from eagerly_core.errors import as_error
 from eagerly_core.names import LOCAL_TASK, parse_device
 from eagerly_core.ops.attrs import Attrs
@@ -21,6 +22,9 @@ LOCAL_RUNTIME = Runtime(Host(), LOCAL_TASK)
 
 class LocalBackend(Backend):
     """`Value.data` is what kernels take: an array, a NumPy scalar or a resource."""
+
+    # A value that is being replaced by the result of a write to it, and that nothing else holds.
+    dying: Value | None = None
 
     def __init__(self, device: Device) -> None:
         super().__init__(device)
@@ -37,7 +41,9 @@ class LocalBackend(Backend):
         call = op.resolve(tuple([value.spec for value in inputs]), attrs)
         try:
             with np.errstate(all="ignore"):
-                results = runtime.engine.bind(op, call.attrs, runtime)(*[value.data for value in inputs])
+                kernel, arrays = runtime.engine.bind(op, call.attrs, runtime), [value.data for value in inputs]
+                overwrites = op.in_place and inputs[0] is self.dying and is_sole(arrays, 0)
+                results = kernel(*arrays, out=arrays[0]) if overwrites else kernel(*arrays)
         except Exception as exception:
             error = as_error(exception)
             if error.op is None:

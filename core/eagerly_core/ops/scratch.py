@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from eagerly_core.dtypes import INEXACT
 from eagerly_core.ops.floats import DOUBLE, WIDER
 from eagerly_core.ops.registry import Scratch
@@ -38,6 +40,11 @@ def arrays(inputs: float = 0, outputs: float = 0, indices: float = 0, widens: bo
         )
 
     return scratch
+
+
+def elementwise(kernel: object) -> Scratch | None:
+    """A formula in NumPy has a few results alive at once. It seldom needs them whole, since chains run it on tiles."""
+    return None if isinstance(kernel, np.ufunc) else arrays(outputs=2.25)
 
 
 def rescue(count: float) -> Scratch:

@@ -7,6 +7,7 @@ import numpy as np
 
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.ops import scratch
 from eagerly_core.ops.gradient_tools import with_shape
 from eagerly_core.ops.registry import Sample, op
 from eagerly_core.ops.shape_rules import of_rank
@@ -49,6 +50,7 @@ def _grid(offsets: tuple[int, ...], block: Array) -> tuple[slice, ...]:
     "SpaceToBatchND",
     "input: T, block_shape: Tblock_shape, paddings: Tpaddings -> output: T",
     "T: {numeric, bool}; Tblock_shape: {index} = int32; Tpaddings: {index} = int32",
+    scratch=scratch.arrays(outputs=1, widens=False),
     shape=lambda x, block, margins: _shape(x, block, margins, to_batch=True),
     static=["block_shape", "paddings"],
     samples=lambda: [Sample(_ROW, np.array([2]), np.array([[1, 0]]), expect=_GRIDS)],

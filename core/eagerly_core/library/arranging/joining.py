@@ -10,6 +10,7 @@ import numpy as np
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.library.arranging.slicing import along, detached
+from eagerly_core.ops import scratch
 from eagerly_core.ops.axes import letters, listed
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.gradient_tools import constant_of, size_along, vector_of, with_shape
@@ -103,6 +104,7 @@ def _split_shapes(split_dim: Spec, value: Spec, *, num_split: int) -> list[Shape
     "Split",
     "split_dim: int32, value: T -> output: num_split * T",
     axes=lambda inputs, attrs: "*," + _split_axes(inputs[1], inputs[0], attrs["num_split"]),
+    scratch=scratch.views,
     shape=_split_shapes,
     static=["split_dim"],
     samples=lambda: [Sample(1, floats(2, 4), num_split=2, expect=lambda axis, x: [x[:, :2], x[:, 2:]])],
@@ -127,6 +129,7 @@ def _split_v_shapes(value: Spec, size_splits: Spec, split_dim: Spec, *, num_spli
     "value: T, size_splits: Tlen, split_dim: int32 -> output: num_split * T",
     "Tlen: {index} = int64",
     axes=lambda inputs, attrs: _split_axes(inputs[0], inputs[2], attrs["num_split"]),
+    scratch=scratch.views,
     shape=_split_v_shapes,
     static=["size_splits", "split_dim"],
     samples=lambda: [Sample(floats(4, 2), (1, -1), 0, num_split=2, expect=lambda x, sizes, axis: [x[:1], x[1:]])],
@@ -193,6 +196,7 @@ def _unpack_axes(inputs: Sequence[Spec], attrs: Mapping[str, Any]) -> str:
     "value: T -> output: num * T",
     "axis: int = 0",
     axes=_unpack_axes,
+    scratch=scratch.views,
     shape=_unpack_shapes,
     samples=lambda: [Sample(floats(3, 2), num=2, axis=1, expect=lambda x: [x[:, 0], x[:, 1]])],
 )

@@ -8,6 +8,7 @@ import numpy as np
 from eagerly_core import dtypes
 from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.ops import scratch
 from eagerly_core.ops.registry import Sample, op
 from eagerly_core.ops.samples import floats
 from eagerly_core.specs import Shape, Spec, normalize_axis, spec_of
@@ -29,6 +30,7 @@ def shapes(xs: list[Array], *, out_type: DType) -> list[Array]:
     "ConcatOffset",
     "concat_dim: int32, shape: N * shape_type -> offset: N * shape_type",
     "shape_type: {index} = int32",
+    scratch=scratch.arrays(outputs=1, widens=False),
     shape=lambda axis, sizes: [each.shape for each in sizes],
     differentiable=False,
     samples=lambda: [
@@ -66,6 +68,7 @@ def _bitcast_axes(inputs: Sequence[Spec], attrs: Mapping[str, Any]) -> str:
     "input: T -> output: type",
     "T: {numeric}; type: {numeric}",
     axes=_bitcast_axes,
+    scratch=scratch.views,
     shape=_bitcast_shape,
     differentiable=False,
     samples=lambda: [

@@ -10,6 +10,7 @@ from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.library.arranging.slicing import along
 from eagerly_core.library.linalg.bands import total
+from eagerly_core.ops import scratch
 from eagerly_core.ops.axes import all_but
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.gradient_tools import cast, shape_of, with_shape
@@ -120,6 +121,7 @@ def _row_samples(which: int) -> list[Sample]:
     f"{_ARGUMENTS} -> output: T",
     _MIRROR_ATTRS,
     axes=_UNPADDED,
+    scratch=scratch.arrays(indices=1.5, widens=False),
     shape=_mirrored_shape,
     static=["paddings"],
     samples=lambda: [
@@ -140,6 +142,7 @@ def mirror_pad(x: Array, paddings: Array, *, mode: str) -> Array:
     f"{_ARGUMENTS} -> output: T",
     _MIRROR_ATTRS,
     axes=_UNPADDED,
+    scratch=scratch.arrays(indices=1.5, widens=False),
     shape=_unmirrored_shape,
     static=["paddings"],
     samples=lambda: _row_samples(1),

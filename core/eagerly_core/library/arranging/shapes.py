@@ -10,6 +10,7 @@ import numpy as np
 from eagerly_core import dtypes
 from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.ops import scratch
 from eagerly_core.ops.axes import letters, listed, without
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.gradient_tools import reshape_like, unbroadcast, with_shape
@@ -70,6 +71,7 @@ def rank_(x: Array) -> Array:
     "EnsureShape",
     "input: T -> output: T",
     "shape: shape",
+    scratch=scratch.views,
     shape=lambda x, *, shape: merge_shapes(x.shape, shape),
     samples=lambda: [Sample(floats(2, 3), shape=(None, 3), expect=lambda x: x)],
 )
@@ -83,6 +85,7 @@ op(
     "PlaceholderWithDefault",
     "input: dtype -> output: dtype",
     "shape: shape",
+    scratch=scratch.views,
     shape=ensure_shape.shape_rule,
     samples=ensure_shape.samples,
 )(ensure_shape.kernel).gradient(lambda f, node, dy: [dy])

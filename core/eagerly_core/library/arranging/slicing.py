@@ -10,6 +10,7 @@ import numpy as np
 from eagerly_core import dtypes
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.ops import scratch
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.gradient_tools import cast, is_known, shape_of, unbroadcast, with_shape
 from eagerly_core.ops.registry import Kernel, Node, Sample, op
@@ -145,6 +146,7 @@ _SAMPLE_KEYS = (np.s_[1, ::-2], np.s_[..., None, 1:3], np.s_[-1, 0])
     "StridedSlice",
     f"input: T, {_BOUNDS} -> output: T",
     _ATTRS,
+    scratch=scratch.views,
     shape=lambda x, *bounds, **attrs: _sliced_shape(x.shape, bounds, attrs),
     static=_STATIC,
     samples=lambda: [_sample(floats(2, 4), key, expect=floats(2, 4)[key]) for key in _SAMPLE_KEYS],
@@ -279,6 +281,7 @@ def _slice_shape(x: Spec, begin: Spec, size: Spec) -> Shape:
     "Slice",
     "input: T, begin: Index, size: Index -> output: T",
     "Index: {index}",
+    scratch=scratch.views,
     shape=_slice_shape,
     static=["begin", "size"],
     samples=lambda: [Sample(floats(3, 4), (1, 1), (-1, 2), expect=floats(3, 4)[1:, 1:3])],

@@ -6,6 +6,7 @@ import numpy as np
 
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError, NotFoundError
+from eagerly_core.ops import scratch
 from eagerly_core.ops.axes import ELEMENTWISE
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.registry import Node, Sample, op
@@ -38,6 +39,7 @@ def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
     "IdentityN",
     "input: T -> output: T",
     "T: list(type)",
+    scratch=scratch.views,
     shape=lambda xs: [x._replace(value=None) for x in xs],
     samples=lambda: [Sample([_M, _M[0]], expect=[_M, _M[0]])],
 )
@@ -88,6 +90,7 @@ def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
     "input: T, wrong: bool -> output: T",
     "message: string",
     axes="...->...",
+    scratch=scratch.views,
     shape=lambda x, wrong: x.shape,
     samples=lambda: [Sample(_M, _M < 0, message="unused", expect=_M)],
 )

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from eagerly_core.dtypes import Array
+from eagerly_core.ops import scratch
 from eagerly_core.ops.axes import ELEMENTWISE
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.floats import DOUBLE, WIDER, noise, widened
@@ -51,6 +52,7 @@ def _activation(
         "features: T -> activations: T",
         attrs,
         axes=ELEMENTWISE,
+        scratch=scratch.elementwise(kernel),
         shape=same_shape,
         samples=lambda: [Sample(4 * noise(2, 3), expect=np.vectorize(scalar), **sampled)],
     )(kernel)
@@ -59,6 +61,7 @@ def _activation(
         f"gradients: T, {reads}: T -> backprops: T",
         attrs,
         axes=ELEMENTWISE,
+        scratch=scratch.elementwise(backward),
         shape=_both,
         samples=backward_samples,
     )(backward)
@@ -150,6 +153,7 @@ sigmoid = op(
     "x: T -> y: T",
     "T: {float}",
     axes=ELEMENTWISE,
+    scratch=scratch.arrays(outputs=1.25),
     shape=same_shape,
     samples=lambda: [Sample(4 * noise(2, 3), expect=lambda x: (1 + np.tanh(x / 2)) / 2)],
 )(widened(_logistic))
@@ -165,6 +169,7 @@ def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
     "y: T, dy: T -> z: T",
     "T: {float}",
     axes=ELEMENTWISE,
+    scratch=scratch.arrays(outputs=1.25),
     shape=_both,
     samples=lambda: [Sample(np.array([0.5, 0.25]), np.array([2.0, -16.0]), expect=np.array([0.5, -3.0]))],
 )

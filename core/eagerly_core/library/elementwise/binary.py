@@ -12,6 +12,7 @@ from eagerly_core import dtypes
 from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.library.elementwise.unary import REAL_PART
+from eagerly_core.ops import scratch
 from eagerly_core.ops.axes import ELEMENTWISE
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.floats import WIDER, accumulator, widened
@@ -58,6 +59,7 @@ def _binary(
         arguments,
         attrs,
         axes=ELEMENTWISE,
+        scratch=scratch.elementwise(kernel),
         shape=broadcast_shape,
         differentiable=bool(slopes),
         samples=samples,
@@ -324,6 +326,7 @@ def _add_n_shape(inputs: list[Spec]) -> Shape:
     "inputs: N * T -> sum: T",
     "T: {numeric}",
     axes=ELEMENTWISE,
+    scratch=scratch.arrays(),
     shape=_add_n_shape,
     samples=lambda: [Sample([floats(2, 3, seed=seed) for seed in range(n)], expect=sum) for n in (1, 3)],
 )

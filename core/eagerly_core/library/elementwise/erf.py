@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from eagerly_core.dtypes import Array, DType
+from eagerly_core.ops import scratch
 from eagerly_core.ops.axes import ELEMENTWISE
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.floats import noise, widened
@@ -60,6 +61,7 @@ def _register(name: str, exact: Callable[[float], float], sign: int) -> Any:
         "x: T -> y: T",
         "T: {float}",
         axes=ELEMENTWISE,
+        scratch=scratch.arrays(outputs=0.25),
         shape=same_shape,
         samples=lambda: [Sample(noise(2, 3), expect=np.vectorize(exact))],
     )

@@ -11,6 +11,7 @@ import numpy as np
 from eagerly_core import dtypes
 from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.ops import scratch
 from eagerly_core.ops.axes import ELEMENTWISE
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.gradient_tools import conj, wide_gradient
@@ -43,7 +44,14 @@ def _unary(
 
     attrs = "" if allowed == "bool" else f"T: {{{allowed}}} = {default}"
     new = op(
-        name, arguments, attrs, axes=ELEMENTWISE, shape=same_shape, differentiable=slope is not None, samples=samples
+        name,
+        arguments,
+        attrs,
+        axes=ELEMENTWISE,
+        scratch=scratch.elementwise(kernel),
+        shape=same_shape,
+        differentiable=slope is not None,
+        samples=samples,
     )(kernel)
     if slope is not None:
         wide_gradient(new)(lambda f, node, dy: [slope(f, dy, conj(f, node.inputs[0]), conj(f, node.outputs[0]))])
@@ -126,6 +134,7 @@ def _part(
         name,
         arguments,
         "T: {complex} = complex64; Tout: {float32, float64} = float32",
+        scratch=scratch.views if name == "Real" else None,
         shape=_part_shape,
         axes=ELEMENTWISE,
         samples=lambda: [Sample(complexes(2, 3), Tout=dtypes.float64, expect=each(reference))],
@@ -177,6 +186,7 @@ def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
     "tensor: T -> output: T",
     "T: {inexact}; message: string",
     axes=ELEMENTWISE,
+    scratch=scratch.views,
     shape=same_shape,
     stateful=True,
     samples=lambda: [Sample(positives(3), message="unused", expect=lambda x: x)],

@@ -15,6 +15,7 @@ from eagerly_core import dtypes
 from eagerly_core.dtypes import Array
 from eagerly_core.library.arranging.slicing import axes_left, sliced_size, writable
 from eagerly_core.library.indexing.gather import add_at, as_positions
+from eagerly_core.ops import scratch
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.gradient_tools import integer_zeros, shape_of, unbroadcast, where_kept, with_shape
 from eagerly_core.ops.registry import Node, Sample, op
@@ -121,6 +122,7 @@ _MASK = np.array([True, False, True])
     "_Index",
     "input: T, indices: Tindices -> output: T",
     _ATTRS,
+    scratch=scratch.arrays(widens=False),
     shape=lambda x, indices, *, key: _indexed_shape(x.shape, indices, key),
     samples=lambda: [
         Sample(floats(2, 2, 3), _PAIRS, key="*,::-1,*", expect=floats(2, 2, 3)[_PAIRS[0], ::-1, _PAIRS[1]]),

@@ -11,6 +11,7 @@ from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError, UnimplementedError
 from eagerly_core.library.arranging.shapes import inverted
 from eagerly_core.library.arranging.slicing import along, writable
+from eagerly_core.ops import scratch
 from eagerly_core.ops.axes import letters, listed
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.floats import DOUBLE, SHORT, accumulator
@@ -298,6 +299,7 @@ def _segments_shape(data: Spec, segment_ids: Spec, num_segments: Spec) -> Shape:
     "data: T, segment_ids: Tindices, num_segments: Tnumsegments -> output: T",
     "T: {numeric}; Tindices: {integer}; Tnumsegments: {index} = int32",
     axes=lambda inputs, _: "{0}...,{0}->_...".format(letters(inputs[1].rank)),
+    scratch=scratch.arrays(indices=0.25, widens=False),
     shape=_segments_shape,
     static=["num_segments"],
     samples=lambda: [
@@ -325,6 +327,7 @@ def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
     "Where",
     "input: T -> index: int64",
     "T: {numeric, bool} = bool",
+    scratch=scratch.arrays(widens=False),
     shape=lambda x: (None, x.rank),
     differentiable=False,
     samples=lambda: [Sample(np.array([[0, 2], [3, 0]]), expect=[[0, 1], [1, 0]])],

@@ -164,6 +164,7 @@ def _(f: OpBuilder, node: Node, dvalues: Any, dindices: Any) -> list[Any]:
     "predictions: float32, targets: T, k: T -> precision: bool",
     "T: {index} = int32",
     axes="b_,b->b",
+    scratch=scratch.arrays(inputs=1.5),
     shape=lambda scores, targets, k: merge_shapes(require_rank(scores, 2, "predictions")[:1], targets.shape),
     differentiable=False,
     samples=lambda: [

@@ -7,6 +7,7 @@ import numpy as np
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError, UnimplementedError
 from eagerly_core.library.linalg.matrices import split, stacked
+from eagerly_core.ops import scratch
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.floats import noise
 from eagerly_core.ops.gradient_tools import cast, size_along, with_shape
@@ -21,6 +22,7 @@ _ATTRS = "T: {numeric, bool}; align: {'LEFT_RIGHT', 'RIGHT_LEFT', 'LEFT_LEFT', '
     "input: T, num_lower: Tindex, num_upper: Tindex -> band: T",
     "T: {numeric, bool}; Tindex: {index} = int64",
     axes="...__->...__",
+    scratch=scratch.arrays(indices=2, widens=False),
     shape=lambda x, lower, upper: stacked(*split(x)),
     samples=lambda: [Sample(noise(3, 3), np.array(0), np.array(1), expect=lambda x, *_: np.triu(np.tril(x, 1)))],
 )

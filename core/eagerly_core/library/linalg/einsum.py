@@ -13,6 +13,7 @@ import numpy as np
 from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.library.linalg.matmul import LONGEST_PRODUCT
+from eagerly_core.ops import scratch
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.floats import accumulator, noise, rechecked, widened
 from eagerly_core.ops.gradient_tools import conj, is_known, rank_of, unbroadcast
@@ -112,6 +113,7 @@ def _axes(inputs: Sequence[Spec], attrs: Mapping[str, Any]) -> str:
     "inputs: N * T -> output: T",
     "equation: string; T: {numeric}",
     axes=_axes,
+    scratch=scratch.arrays(outputs=1),
     shape=_shape,
     samples=lambda: [
         Sample([noise(2, 3), noise(3, 2)], equation="ij,jk->ki", expect=(noise(2, 3) @ noise(3, 2)).T),

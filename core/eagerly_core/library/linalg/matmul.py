@@ -9,6 +9,7 @@ import numpy as np
 from eagerly_core import dtypes
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.ops import scratch
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.floats import DOUBLE, SHORT, WIDER, is_moderate, no_overflow, total
 from eagerly_core.ops.gradient_tools import conj, sum_to_shape
@@ -87,6 +88,7 @@ def _product_axes(flip_a: bool, flip_b: bool) -> str:
     "a: T, b: T -> product: T",
     "transpose_a: bool = False; transpose_b: bool = False; T: {numeric}; grad_a: bool = False; grad_b: bool = False",
     axes=lambda _, attrs: _product_axes(attrs["transpose_a"], attrs["transpose_b"]),
+    scratch=scratch.arrays(),
     shape=_matmul_shape,
     samples=lambda: [
         Sample(
@@ -143,6 +145,10 @@ def _batch_matmul_shape(x: Spec, y: Spec, *, adj_x: bool, adj_y: bool) -> Shape:
     return (*batch, *_product_sizes(x.shape[-2:], y.shape[-2:], adj_x, adj_y))
 
 
+def _with_conjugates(inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:
+    return scratch.arrays(inputs=inputs[0].dtype.kind == "c")(inputs, outputs)
+
+
 def _adjoint(x: Array) -> Array:
     return x.mT.conj() if x.dtype.kind == "c" else x.mT
 
@@ -152,6 +158,7 @@ def _adjoint(x: Array) -> Array:
     "x: T, y: T -> output: T",
     "T: {numeric}; adj_x: bool = False; adj_y: bool = False; grad_x: bool = False; grad_y: bool = False",
     axes=lambda _, attrs: _product_axes(attrs["adj_x"], attrs["adj_y"]),
+    scratch=_with_conjugates,
     shape=_batch_matmul_shape,
     samples=lambda: [
         Sample(floats(2, 1, 2, 3), floats(2, 3, 2), expect=lambda x, y: np.einsum("...ij,...jk", x, y)),

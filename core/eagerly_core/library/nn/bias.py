@@ -6,6 +6,7 @@ import numpy as np
 
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.ops import scratch
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.floats import noise, total
 from eagerly_core.ops.registry import Node, Sample, op
@@ -65,6 +66,7 @@ def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
     "out_backprop: T -> output: T",
     f"T: {{numeric}}; {DATA_FORMAT}",
     axes=lambda _, attrs: "...c->c" if attrs["data_format"] == "NHWC" else "bc...->c",
+    scratch=scratch.arrays(inputs=1 / 32, outputs=1, widens=False),
     shape=_channels_shape,
     samples=lambda: [
         Sample(noise(2, 3), expect=lambda dy: dy[0] + dy[1]),

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from eagerly_core.dtypes import Array
+from eagerly_core.ops import scratch
 from eagerly_core.ops.floats import rescued, total, widened
 from eagerly_core.ops.registry import Sample, op
 from eagerly_core.ops.shape_rules import scalar_shape
@@ -15,6 +16,7 @@ from eagerly_core.ops.shape_rules import scalar_shape
     "t: T -> output: T",
     "T: {float}",
     axes="...->",
+    scratch=scratch.arrays(inputs=1),
     shape=scalar_shape,
     samples=lambda: [Sample(np.array([[3.0, -4.0]]), expect=12.5)],
 )

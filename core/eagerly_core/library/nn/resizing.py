@@ -11,6 +11,7 @@ import numpy as np
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.library.nn.convolution import sizes_of
+from eagerly_core.ops import scratch
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.floats import accumulator, noise, widened
 from eagerly_core.ops.registry import Node, Sample, op
@@ -101,6 +102,7 @@ def _nearest_samples() -> list[Sample]:
     "images: T, size: int32 -> resized_images: T",
     f"T: {{real}}; {_ALIGNMENT}",
     axes="b__c->b__c",
+    scratch=scratch.arrays(inputs=2, widens=False),
     shape=_resized_shape,
     static=["size"],
     samples=_nearest_samples,
@@ -116,6 +118,7 @@ def resize_nearest(images: Array, size: Array, **attrs: Any) -> Array:
     "grads: T, size: int32 -> output: T",
     f"T: {{real}}; {_ALIGNMENT}",
     axes="b__c->b__c",
+    scratch=scratch.arrays(indices=8),
     shape=_resized_shape,
     static=["size"],
     samples=lambda: [Sample(_row(1, 2, 4, 8, dtype=float), _sizes(1, 2), expect=_row(3, 12, dtype=float))],
@@ -145,6 +148,7 @@ resize_nearest_grad.gradient(_by(resize_nearest.name))
     "images: T, size: int32 -> resized_images: float32",
     f"T: {{real}}; {_ALIGNMENT}",
     axes="b__c->b__c",
+    scratch=scratch.arrays(outputs=4),
     shape=_resized_shape,
     static=["size"],
     samples=lambda: [
@@ -171,6 +175,7 @@ def _original_shape(dy: Spec, images: Spec, **attrs: Any) -> Shape:
     "grads: float32, original_image: T -> output: T",
     f"T: {{float}}; {_ALIGNMENT}",
     axes="b__c",
+    scratch=scratch.arrays(indices=8),
     shape=_original_shape,
     samples=lambda: [Sample(_row(4, 8, 16, 32), _row(0, 0), half_pixel_centers=True, expect=_row(14, 46))],
 )

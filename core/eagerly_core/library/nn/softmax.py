@@ -57,6 +57,7 @@ def _through_softmax(f: OpBuilder, y: Any, dy: Any) -> Any:
     "logits: T -> softmax: T",
     "T: {float}",
     axes="..._",
+    scratch=scratch.arrays(inputs=0.5),
     shape=_rows_shape,
     samples=lambda: [Sample(noise(*shape), expect=_naive_softmax) for shape in [(3,), (2, 2, 3)]],
 )
@@ -106,6 +107,7 @@ def _naive_cross_entropy(logits: Array, targets: Array) -> list[Array]:
     "features: T, labels: Tlabels -> loss: T, backprop: T",
     "T: {float}; Tlabels: {index} = int64",
     axes="b_,b->b,b_",
+    scratch=scratch.arrays(inputs=1, outputs=0.5),
     shape=_sparse_shape,
     samples=lambda: [
         Sample(noise(4, 3), np.array([2, 0, 1, 2]), expect=lambda x, y: _naive_cross_entropy(x, np.eye(3)[y]))
@@ -156,6 +158,7 @@ def _dense_shape(features: Spec, labels: Spec) -> list[Shape]:
     "features: T, labels: T -> loss: T, backprop: T",
     "T: {float}",
     axes="b_,b_->b,b_",
+    scratch=scratch.arrays(inputs=1, outputs=0.5),
     shape=_dense_shape,
     samples=lambda: [Sample(noise(4, 3), _naive_softmax(noise(4, 3, seed=1)), expect=_naive_cross_entropy)],
 )

@@ -10,6 +10,7 @@ from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import InvalidArgumentError, NotFoundError, UnimplementedError
 from eagerly_core.library.indexing import advanced_indexing
 from eagerly_core.library.indexing.gather import add_at
+from eagerly_core.ops import scratch
 from eagerly_core.ops.axes import ELEMENTWISE
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.floats import accumulator
@@ -322,5 +323,6 @@ for _name, _ufunc, _family in (
         f"dtype: {{{_family}}}; Tindices: {{integer}}",
         axes=lambda inputs, _: f"_...,*,{'_' * (inputs[1].rank or 0) + '...' if inputs[2].rank else ''}->",
         shape=_check_scatter,
+        scratch=_ufunc and scratch.arrays(inputs=2, indices=1),
         **_WRITE,
     )(_scatter_kernel(_ufunc))

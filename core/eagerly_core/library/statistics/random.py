@@ -11,6 +11,7 @@ import numpy as np
 from eagerly_core import philox
 from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import InvalidArgumentError, UnimplementedError
+from eagerly_core.ops import scratch
 from eagerly_core.ops.registry import Sample, op
 from eagerly_core.ops.shape_rules import same_shape, shape_in
 from eagerly_core.philox import Stream
@@ -155,7 +156,15 @@ def _shuffled(stream: Stream, value: Array) -> Any:
     return value[philox.permutation(stream, len(value))] if value.ndim else value
 
 
-@op("RandomShuffle", "value: T -> output: T", _SEEDS, shape=same_shape, stateful=True, differentiable=False)
+@op(
+    "RandomShuffle",
+    "value: T -> output: T",
+    _SEEDS,
+    scratch=scratch.arrays(indices=10, widens=False),
+    shape=same_shape,
+    stateful=True,
+    differentiable=False,
+)
 def random_shuffle(value: Array, *, seed: int, seed2: int, runtime: Runtime) -> Any:
     swaps = len(value) - 1 if value.ndim and value.size else 0
     return _shuffled(runtime.state(_SeededStreams).reserve("RandomShuffle", seed, seed2, -(-swaps // 4)), value)
@@ -164,6 +173,7 @@ def random_shuffle(value: Array, *, seed: int, seed2: int, runtime: Runtime) -> 
 @op(
     "StatelessShuffle",
     f"value: T, {_KEYED} -> output: T",
+    scratch=scratch.arrays(indices=10, widens=False),
     shape=same_shape,
     differentiable=False,
     samples=lambda: [Sample(np.arange(6), *_keyed(), expect=np.array([2, 4, 5, 1, 3, 0]))],

@@ -133,6 +133,8 @@ _reduction("Any", _reducer(np.logical_or), "bool", any)
 
 
 prod.scratch = scratch.rescue(3)
+sum_.scratch = max_.scratch = min_.scratch = scratch.arrays(inputs=1 / 32, outputs=1, widens=False)
+mean.scratch = scratch.arrays(inputs=1 / 32, outputs=2, widens=False)
 sum_.keeps_elements, sum_.axes = True, functools.partial(_reduced_axes, adds=True)
 sum_.shortcut(lambda inputs, _, attrs: functools.partial(_sum_along, inputs[1].value, attrs["keep_dims"]))
 mean.shortcut(lambda inputs, _, attrs: functools.partial(_mean_along, inputs[1].value, attrs["keep_dims"]))
@@ -196,6 +198,7 @@ def _centred_shape(x: Spec, axes: Spec) -> Shape:
     "input: T, axes: Tidx -> output: T",
     "T: {float}; Tidx: {index} = int32",
     axes=_ALONG,
+    scratch=scratch.arrays(inputs=0.5),
     shape=_centred_shape,
     static=["axes"],
     samples=lambda: [Sample(floats(2, 3), (1,), expect=_by_rows(lambda row: [(x - sum(row) / 3) / 2 for x in row]))],
@@ -319,6 +322,7 @@ def _scan(name: str, ufunc: np.ufunc, reference: Callable[[Any, Any], Any]) -> O
 
 cumsum = _scan("Cumsum", np.add, operator.add)
 cumprod = _scan("Cumprod", np.multiply, operator.mul)
+cumsum.scratch = scratch.arrays(inputs=1, widens=False)
 cumprod.scratch = scratch.rescue(4.5)
 
 

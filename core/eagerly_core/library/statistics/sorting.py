@@ -193,6 +193,7 @@ def _bins_shape(x: Spec, weights: list[Spec], *, minlength: int) -> Shape:
     "_BinCount",
     "x: Tidx, weights: N * T -> bins: T",
     "Tidx: {integer}; T: {float, int64} = int64; minlength: int = 0",
+    scratch=scratch.arrays(indices=1),
     shape=_bins_shape,
     samples=lambda: [
         Sample(_TIES, [], minlength=4, expect=[1, 1, 2, 0]),
