@@ -313,6 +313,8 @@ class Writable(Operand):
         # Python runs `x[key] += y` as `part = x[key]; part += y; x[key] = part`.
         if isinstance(value, View) and value._is_part_of(self, key):
             return
+        if isinstance(value, View) and value._is_row_of(self) and isinstance(key, int | np.integer):
+            return value._copy_to_row(self, key)
         pending = value._pending_for(self, key) if isinstance(value, Picked) else None
         self._write(pending or Write(key, None, _snapshot(value)))
 
@@ -459,6 +461,20 @@ class View(Tensor):
         if (variable := self._family.variable()) is not None:
             variable._write(write, [each.step for each in paths_to(self._path)])
             self._written_at = dispatch.writes.count
+
+    def _is_row_of(self, whole: Operand) -> bool:
+        step = self._path.step
+        return self._path.source() is whole and type(step) is Index and isinstance(step.given, int | np.integer)
+
+    def _copy_to_row(self, whole: Writable, row: Any) -> None:
+        """`whole[row] = self`. Two of these swap rows, as `x[i], x[j] = x[j], x[i]` means to, and shuffles rely on."""
+        family, own = self._family, self._path.step.given  # type: ignore[union-attr]
+        after, seen, *rows = family.copied or (None, None)
+        is_swap = rows == [own, row] and after is family.last_write and seen is self._seen
+        value = self._held if is_swap else self._value
+        before = family.last_write
+        whole._write(Write(row, None, Tensor(value)))
+        family.copied = None if is_swap else (family.last_write, before, row, own)
 
     def _is_part_of(self, whole: Operand, key: Any) -> bool:
         """Whether `whole[key]` already is this view, so that assigning it there has nothing to do."""

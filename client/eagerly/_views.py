@@ -228,7 +228,7 @@ class Family:
     keep a large tensor alive. A second view, or a write, makes the family keep that value.
     """
 
-    __slots__ = ("__weakref__", "_value", "base", "keeps", "last_write", "shape", "start", "variable")
+    __slots__ = ("__weakref__", "_value", "base", "copied", "keeps", "last_write", "shape", "start", "variable")
     _value: Value
 
     def __init__(self, base: HasValue | None, shape: Shape) -> None:
@@ -239,6 +239,8 @@ class Family:
         self.start: Path | None = None
         # A new object for each write, with weak references to the tracer and the tapes that saw it.
         self.last_write: list[Any] | None = None
+        # If the last write was `x[i] = x[j]`: that write, the one before it, i and j.
+        self.copied: tuple[Any, Any, Any, Any] | None = None
         # The variable that the base was read from. Writes go there too.
         self.variable: Callable[[], Any] = _nobody
 

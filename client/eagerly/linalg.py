@@ -11,7 +11,7 @@ from eagerly._math.statistics import length
 from eagerly._operands import promote
 from eagerly._tensor import Operand, Tensor, raw_ops, unchanged
 from eagerly_core import dtypes
-from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.errors import InvalidArgumentError, LinAlgError
 from eagerly_core.ops.floats import DOUBLE
 from eagerly_core.ops.gradient_tools import conj
 from eagerly_core.specs import compatible, format_shape
@@ -267,14 +267,14 @@ def _typed(x: ArrayLike, allowed: frozenset[dtypes.DType]) -> Tensor:
 def _matrix(x: ArrayLike, allowed: frozenset[dtypes.DType] = _LAPACK) -> Tensor:
     checked = _typed(x, allowed)
     if checked.ndim in (0, 1):
-        raise InvalidArgumentError(f"takes a matrix or a stack of them, not {format_shape(checked.shape)}")
+        raise LinAlgError(f"takes a matrix or a stack of them, not {format_shape(checked.shape)}")
     return checked
 
 
 def _square(x: ArrayLike) -> Tensor:
     checked = _matrix(x)
     if checked.shape is not None and not compatible(checked.shape[-2:-1], checked.shape[-1:]):
-        raise InvalidArgumentError(f"takes square matrices, not {format_shape(checked.shape)}")
+        raise LinAlgError(f"takes square matrices, not {format_shape(checked.shape)}")
     return checked
 
 

@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+import numpy as np
 from grpc import StatusCode
 
 from eagerly_protos.v1.worker_pb2 import Status
@@ -64,6 +65,23 @@ class InvalidArgumentError(EagerlyError, ValueError):
     """A wrong shape, dtype, name or value."""
 
     code = StatusCode.INVALID_ARGUMENT
+
+
+class BadIndexError(InvalidArgumentError, IndexError):
+    """An index that is out of range or of the wrong kind. Python code expects an IndexError for those."""
+
+
+class BadAxisError(InvalidArgumentError, np.exceptions.AxisError):
+    """An axis that the tensor does not have."""
+
+
+class LinAlgError(InvalidArgumentError, np.linalg.LinAlgError):
+    """A matrix that has no inverse, or no such factorization."""
+
+
+# The errors that are also a type that NumPy code catches, by that type.
+_KINDS = {kind.__bases__[1]: kind for kind in (BadAxisError, BadIndexError, LinAlgError)}
+_BY_KIND = {caught.__name__: kind for caught, kind in _KINDS.items()}
 
 
 class DeadlineExceededError(EagerlyError):
@@ -155,7 +173,7 @@ def as_error(exception: BaseException) -> EagerlyError:
     if isinstance(exception, MemoryError):
         return ResourceExhaustedError(str(exception) or "out of memory")
     if isinstance(exception, ValueError | TypeError | IndexError | ArithmeticError):
-        return InvalidArgumentError(str(exception))
+        return _KINDS.get(type(exception), InvalidArgumentError)(str(exception))
     return UnknownError(f"{type(exception).__name__}: {exception}")
 
 
@@ -168,12 +186,13 @@ def to_status(error: EagerlyError) -> Status:
         op=error.op or "",
         device=error.device or "",
         source=error.source or "",
+        kind=next((name for name, kind in _BY_KIND.items() if type(error) is kind), ""),
     )
 
 
 def from_status(status: Status) -> EagerlyError:
     """A new exception each time, so that no stored error gathers tracebacks and the tensors in them."""
-    error = error_class(status.code)(
+    error = (_BY_KIND.get(status.kind) or error_class(status.code))(
         status.message,
         task=status.task or None,
         op=status.op or None,

@@ -37,7 +37,7 @@ def within_limit(
         perhaps = 4 * total_bytes(inputs)
     elif not (engine.overwrites(op) or op.view or op.copies or op.any_engine or op.stateful):
         perhaps = 2 * needed  # A guess at the temporaries of an op that does not state them.
-    if may_be_view and not op.fresh and needed == size <= total_bytes(inputs):
+    if may_be_view and not op.fresh and needed == size and (op.view or size <= total_bytes(inputs)):
         needed, perhaps = 0, perhaps * 3 // 2  # It is judged once it exists.
 
     def run(*values: Any) -> Any:

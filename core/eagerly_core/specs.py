@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from eagerly_core import dtypes
 from eagerly_core.dtypes import DType
-from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.errors import BadAxisError, InvalidArgumentError
 
 # None stands for an unknown size, and in place of the tuple for an unknown rank.
 Shape: TypeAlias = tuple[int | None, ...] | None
@@ -112,5 +112,5 @@ def broadcast_shapes(a: Shape, b: Shape) -> Shape:
 def normalize_axis(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
         valid = f"valid axes are {-rank} to {rank - 1}" if rank else "a scalar has no axes"
-        raise InvalidArgumentError(f"axis {axis} is out of range for rank {rank}: {valid}")
+        raise BadAxisError(f"axis {axis} is out of range for rank {rank}: {valid}")
     return axis % rank

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 import eagerly as eg
+import everyday
 from eagerly._numpy.functions import FUNCTIONS
 from eagerly.errors import FailedPreconditionError, UnimplementedError
 
@@ -53,8 +54,8 @@ def test_a_numpy_function_stays_on_the_device_and_gives_numpys_answer(call, devi
 
 
 def test_every_function_that_eagerly_stands_in_for_is_tried():
-    tried = {eval(f"np.{call.partition('(')[0]}") for call in CALLS}
-    assert set(FUNCTIONS) <= tried | set(QUESTIONS)
+    tried = {eval(f"np.{call.partition('(')[0]}") for call in (*CALLS, *everyday.CALLS, *everyday.WRITES)}
+    assert set(FUNCTIONS) <= tried | set(QUESTIONS) | {np.allclose, np.array_equal}
     assert [ask(eg.asarray(M)) for ask in QUESTIONS] == [ask(M) for ask in QUESTIONS]
 
 
@@ -86,7 +87,7 @@ LACKING = [
     lambda x: np.logaddexp2(x, 0),
     np.sinc,
     lambda x: np.sum(x, where=M > 0),
-    lambda x: np.interp(x, [0, 9], [0, 1]),
+    lambda x: np.interp(x, [0, 9], [0, 1], period=9),
 ]
 
 

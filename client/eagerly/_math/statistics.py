@@ -51,6 +51,8 @@ def _averaged(x: Tensor, statistic: Callable[[Tensor], Tensor]) -> Tensor:
 
 @public
 def sum(x: ArrayLike, /, *, axis: Axes | None = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
+    if (x := tensor(x)).dtype == dtypes.bool_ and dtype is None:
+        return _reduce("_CountTrue", x, axis, keepdims)
     return _reduce("Sum", _accumulator(x, dtype), axis, keepdims)
 
 

@@ -9,7 +9,8 @@ from eagerly import _math
 from eagerly._tensor import Operand, Tensor
 
 _LIKE_FUNCTIONS = (
-    "all any argmax argmin clip copy cumsum dot max mean min prod ravel round squeeze std sum swapaxes var"
+    "all any argmax argmin argpartition argsort choose clip conjugate copy cumprod cumsum diagonal dot max mean min "
+    "nonzero prod ravel repeat round searchsorted squeeze std sum swapaxes take trace var"
 )
 
 
@@ -37,6 +38,15 @@ def transpose(self: Operand, *axes: Any) -> Any:
     return np.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
 
+def sort(self: Any, axis: int = -1, kind: str | None = None) -> None:
+    """In place, as NumPy's method is."""
+    self[...] = _math.sort(self, axis=axis)
+
+
+def fill(self: Any, value: Any) -> None:
+    self[...] = value
+
+
 def tolist(self: Operand) -> Any:
     """Waits for the elements, and gives them as nested lists."""
     return self.numpy().tolist()
@@ -44,7 +54,9 @@ def tolist(self: Operand) -> Any:
 
 METHODS: dict[str, Any] = {
     **{name: _method(getattr(np, name)) for name in _LIKE_FUNCTIONS.split()},
-    **{method.__name__: method for method in (astype, flatten, reshape, tolist, transpose)},
+    **{method.__name__: method for method in (astype, fill, flatten, reshape, sort, tolist, transpose)},
+    "conj": _method(np.conj),
+    "itemsize": property(lambda self: self.dtype.itemsize),
     "real": property(np.real),
     "imag": property(np.imag),
     "nbytes": property(lambda self: self._spec.nbytes),

@@ -1,7 +1,8 @@
 """The namespace that `tensor.__array_namespace__()` gives: `eagerly`'s functions, with NumPy's habits.
 
-Libraries that take array API input, such as scikit-learn, are written against NumPy. They name no dtype where they
-mean float64, learn from an error that a namespace cannot compute with text, and catch a failed Cholesky factorization.
+Libraries that take array API input, such as scikit-learn and xarray, are written against NumPy. They name no dtype
+where they mean float64, learn from an error that a namespace cannot compute with text, catch a failed Cholesky
+factorization, and look for functions and parameters that the standard lacks.
 """
 
 import functools
@@ -13,11 +14,12 @@ import numpy as np
 
 from eagerly import _math, linalg
 from eagerly._math.data_types import API_VERSIONS, _Inspection
+from eagerly._numpy.table import FUNCTIONS, averaged
 from eagerly._operands import HasValue, holds_tensors
 from eagerly._runtime.scope import SCOPE
 from eagerly._tensor import Tensor
 from eagerly_core import dtypes
-from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.errors import InvalidArgumentError, LinAlgError
 
 _CREATING = ("arange", "empty", "eye", "full", "linspace", "ones", "zeros")
 _DOUBLE = {"real floating": dtypes.float64, "complex floating": dtypes.complex128}
@@ -56,9 +58,10 @@ def awaited(factorize: Callable[..., Tensor]) -> Callable[..., Tensor]:
             if SCOPE.get().tracer is None and result._value.backend.has_one_value:
                 result[..., :0].numpy()
         except InvalidArgumentError as error:
-            if error.op is None:
+            if error.op is None or isinstance(error, LinAlgError):
                 raise
-            raise np.linalg.LinAlgError(error.message) from error
+            # TensorFlow's servers do not say what kind of mistake it was.
+            raise LinAlgError(error.message) from error
         return result
 
     return checked
@@ -69,6 +72,14 @@ class _DoubleInspection(_Inspection):
         return super().default_dtypes(device=device) | _DOUBLE
 
 
+def _with_ddof(spread: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @functools.wraps(spread)
+    def call(x: Any, /, *, ddof: float = 0, **options: Any) -> Tensor:
+        return spread(averaged(x), **{"correction": ddof} | options)
+
+    return call
+
+
 def _variant(module: types.ModuleType, **changes: Any) -> types.ModuleType:
     variant = types.ModuleType(module.__name__, module.__doc__)
     vars(variant).update(changes, __getattr__=functools.partial(getattr, module), __dir__=lambda: dir(module))
@@ -76,8 +87,15 @@ def _variant(module: types.ModuleType, **changes: Any) -> types.ModuleType:
 
 
 def namespace_method(eagerly: types.ModuleType) -> Callable[..., types.ModuleType]:
+    numpys = {name: each for name, each in vars(np).items() if isinstance(each, type(np.sum)) and each in FUNCTIONS}
     namespace = _variant(
         eagerly,
+        **{name: each for name, each in numpys.items() if not hasattr(eagerly, name)},
+        lib=np.lib,
+        einsum=np.einsum,
+        mean=functools.wraps(_math.mean)(lambda x, /, **options: _math.mean(averaged(x), **options)),
+        std=_with_ddof(_math.std),
+        var=_with_ddof(_math.var),
         asarray=_asarray,
         linalg=_variant(linalg, cholesky=awaited(linalg.cholesky)),
         __array_namespace_info__=_DoubleInspection,

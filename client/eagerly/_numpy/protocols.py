@@ -12,14 +12,16 @@ from typing import Any
 import numpy as np
 
 from eagerly._distributed.mesh import splits
-from eagerly._numpy.functions import FUNCTIONS, Lacking
+from eagerly._numpy.functions import FUNCTIONS
+from eagerly._numpy.table import Lacking
 from eagerly._numpy.ufuncs import ufunc_method
+from eagerly._operands import blamed_on
 from eagerly._readable import is_recorded
 from eagerly._runtime import nests
 from eagerly._runtime.scope import SCOPE
 from eagerly._tensor import Operand, Tensor, Writable
 from eagerly_core import dtypes
-from eagerly_core.errors import InvalidArgumentError, UnimplementedError
+from eagerly_core.errors import BadAxisError, BadIndexError, InvalidArgumentError, LinAlgError, UnimplementedError
 
 _WRITE_TO_FIRST = {np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask}
 _signature = functools.cache(inspect.signature)
@@ -64,10 +66,12 @@ def _call(
             result = ours(*args, **rest)
         except Lacking:
             pass
-        except InvalidArgumentError:
+        except (BadAxisError, BadIndexError, LinAlgError):
+            raise
+        except InvalidArgumentError as error:
             # NumPy takes more dtypes than the standard does, as in `np.add` of bools. With floats it is a mistake.
             if all(leaf.dtype in dtypes.INEXACT for leaf in leaves if isinstance(leaf, Operand | np.ndarray)):
-                raise
+                raise blamed_on(name, error) from error.__cause__
         else:
             if out is None:
                 return result

@@ -9,6 +9,7 @@ import numpy as np
 
 from eagerly import _math as eg
 from eagerly._math.arguments import tensor
+from eagerly._numpy import scatters
 from eagerly._operands import as_float
 from eagerly._tensor import Tensor
 from eagerly_core import dtypes
@@ -43,6 +44,9 @@ _UFUNCS: dict[Any, Callable[..., Any]] = {
     np.fabs: lambda x: eg.abs(floating(x)),
     np.rint: lambda x: eg.round(floating(x)),
     np.exp2: lambda x: 2.0 ** floating(x),
+    np.isnat: lambda x: x != x,
+    np.float_power: lambda a, b: eg.pow(eg.astype(a, np.result_type(tensor(a), tensor(b), float)), b),
+    np.heaviside: lambda x, at_zero: eg.where(eg.equal(x, 0), at_zero, (eg.sign(floating(x)) + 1) / 2),
     np.fmax: _ignoring_nan(eg.maximum),
     np.fmin: _ignoring_nan(eg.minimum),
     np.divmod: lambda a, b: (eg.floor_divide(a, b), eg.remainder(a, b)),
@@ -63,6 +67,8 @@ def ufunc_method(ufunc: np.ufunc, method: str) -> Callable[..., Any] | None:
         return lambda x, axis=0, keepdims=False: _REDUCTIONS[ufunc](x, axis=axis, keepdims=keepdims)
     if method == "accumulate" and ufunc in _SCANS:
         return lambda x, axis=0: _SCANS[ufunc](x, axis=axis)
+    if method in ("at", "reduceat") and ufunc in (np.add, np.subtract, np.maximum, np.minimum):
+        return functools.partial(getattr(scatters, method), ufunc)
     if method == "outer" and ufunc in _UFUNCS:
         return lambda a, b: _UFUNCS[ufunc](tensor(a)[(..., *[None] * np.ndim(b))], b)
     return _UFUNCS.get(ufunc) if method == "__call__" else None

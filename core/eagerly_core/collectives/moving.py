@@ -109,9 +109,12 @@ def take(
 
 @routine("put")
 def put(
-    member: Member, x: Array, values: Array, *coordinates: Array, sizes: Sequence[int], bounds: Sequence[int], add: bool
+    member: Member, x: Array, values: Array, *coordinates: Array, sizes: Sequence[int], bounds: Sequence[int], how: str
 ) -> Exchanging[list[Array]]:
-    """`x` after `x[coordinates] = values`, or `+=`. Coordinates are vectors, and the members' follow one another."""
+    """`x` after `x[coordinates] = values`, or after the ufunc named `how` has combined them.
+
+    Coordinates are vectors, and the members' follow one another.
+    """
     result = member.runtime.allocate(x.shape, x.dtype)
     result[...] = x
     member.runtime.host.reserve(2 * values.nbytes + 32 * len(values))
@@ -120,8 +123,10 @@ def put(
     arrived = yield from member.all_to_all([values[which] for which in chosen])
     for positions, rows in zip(places, arrived, strict=True):
         key = _key(positions, x.shape[: len(sizes)])
-        if add:
+        if how == "add":
             add_at(result, key, rows)
+        elif how in ("maximum", "minimum"):
+            getattr(np, how).at(result, key, rows)
         else:
             result[key] = rows
     return [result]

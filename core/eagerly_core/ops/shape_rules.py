@@ -3,12 +3,9 @@
 import functools
 from collections.abc import Iterable
 
+from eagerly_core.errors import BadIndexError as BadIndexError
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.specs import MAX_RANK, Shape, Spec, broadcast_shapes, compatible, format_shape, normalize_axis
-
-
-class BadIndexError(InvalidArgumentError, IndexError):
-    """An index that is out of range or of the wrong kind. Python code expects an IndexError for those."""
 
 
 def same_shape(first: Spec, *others: Spec) -> Shape:

@@ -337,6 +337,7 @@ class Status(google.protobuf.message.Message):
     DEVICE_FIELD_NUMBER: builtins.int
     SOURCE_FIELD_NUMBER: builtins.int
     SKIPPED_WRITE_FIELD_NUMBER: builtins.int
+    KIND_FIELD_NUMBER: builtins.int
     code: builtins.int
     """A gRPC status code."""
     message: builtins.str
@@ -348,6 +349,8 @@ class Status(google.protobuf.message.Message):
     """The template's."""
     skipped_write: builtins.int
     """In `Frame.failures`: an op whose variables now raise this earlier error."""
+    kind: builtins.str
+    """For an invalid argument, what NumPy would raise: AxisError, IndexError or LinAlgError."""
     def __init__(
         self,
         *,
@@ -359,8 +362,9 @@ class Status(google.protobuf.message.Message):
         device: builtins.str = ...,
         source: builtins.str = ...,
         skipped_write: builtins.int = ...,
+        kind: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["code", b"code", "device", b"device", "message", b"message", "op", b"op", "op_id", b"op_id", "skipped_write", b"skipped_write", "source", b"source", "task", b"task"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["code", b"code", "device", b"device", "kind", b"kind", "message", b"message", "op", b"op", "op_id", b"op_id", "skipped_write", b"skipped_write", "source", b"source", "task", b"task"]) -> None: ...
 
 global___Status = Status
 

@@ -113,6 +113,11 @@ def _(f: Lowering, x: Term, weights: list[Term], *, T: DType, minlength: int) ->
     return cast(f, f.UnsortedSegmentSum(added, bins, max(_largest_count(f, bins) + 1, minlength)), T)
 
 
+@lowers("_CountTrue")
+def _(f: Lowering, x: Term, axes: Term, *, keep_dims: bool) -> Any:
+    return f.Sum(cast(f, x, dtypes.int64), axes, keep_dims=keep_dims)
+
+
 @lowers("_RepeatedPositions")
 def _(f: Lowering, count: Term, repeats: Term) -> Any:
     times = f.BroadcastTo(as_int64(f, repeats), (f.read(count).item(),))

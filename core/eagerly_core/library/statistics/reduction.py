@@ -140,6 +140,25 @@ sum_.shortcut(lambda inputs, _, attrs: functools.partial(_sum_along, inputs[1].v
 mean.shortcut(lambda inputs, _, attrs: functools.partial(_mean_along, inputs[1].value, attrs["keep_dims"]))
 
 
+@op(
+    "_CountTrue",
+    "input: bool, reduction_indices: Tidx -> output: int64",
+    "keep_dims: bool = False; Tidx: {index} = int32",
+    shape=_reduced_shape,
+    static=["reduction_indices"],
+    axes=sum_.axes,
+    fresh=True,
+    differentiable=False,
+    samples=lambda: [
+        Sample(bools(2, 3), -1, expect=_by_rows(sum)),
+        Sample(bools(2, 3), (0, 1), expect=bools(2, 3).sum()),
+    ],
+)
+def count_true(x: Array, axes: Array, *, keep_dims: bool) -> Any:
+    """A sum of bools, without their copy as int64."""
+    return np.sum(x, tuple(axes.ravel().tolist()), dtypes.int64, keepdims=keep_dims)
+
+
 def _kept(f: OpBuilder, node: Node, reduced: Any) -> Any:
     """A tensor of the output's shape, in a shape that broadcasts against the input."""
     return reduced if node.attrs["keep_dims"] or reduced.shape == () else f.ExpandDims(reduced, node.inputs[1])

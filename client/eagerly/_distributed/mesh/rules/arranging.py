@@ -14,7 +14,7 @@ from eagerly._distributed.mesh.pieces import Pieces
 from eagerly._indexing import get_item, set_item
 from eagerly._runtime.composite import Split
 from eagerly._runtime.literals import literal
-from eagerly._tensor import Tensor, raw_ops
+from eagerly._tensor import Tensor, from_host, raw_ops
 from eagerly_core.library.arranging.slicing import MASKS, along, decode_key
 
 
@@ -252,3 +252,15 @@ def _(call: Call, x: Tensor, margins: tuple[tuple[int, int], ...]) -> Any:
     )
     front, back = (raw_ops.ReverseV2(each, (axis,)) for each in ends)
     return raw_ops.ConcatV2([front, x, back], axis)
+
+
+@rule("_Windows")
+def _(call: Call, x: Tensor) -> Any:
+    """Each member makes the windows that start in its piece, and gets from the others the rows that those end in."""
+    mesh, (axis, bounds), size = call.mesh, call.split(x), call.attrs["size"]
+    if axis != call.attrs["axis"] % x.ndim:
+        return None
+    runs = Split(axis, splits.clipped(bounds, 0, call.shape[axis])).runs
+    pieces = mesh.ranges(x, axis, [range(run.start, run.stop + size - 1) if run else run for run in runs])
+    nothing = np.empty(splits.with_size(call.shape, axis, 0), x.dtype)
+    return mesh.joined(mesh.each(lambda rank: call.again(pieces[rank]) if runs[rank] else from_host(nothing)), axis)

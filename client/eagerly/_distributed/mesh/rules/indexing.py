@@ -80,8 +80,8 @@ def take(mesh: Pieces, x: Tensor, coordinates: Sequence[Tensor]) -> Tensor:
     return y if picked else raw_ops.Reshape(y, x.shape[count:])
 
 
-def put(mesh: Pieces, x: Tensor, coordinates: Sequence[Tensor], value: Tensor, add: bool = False) -> Tensor:
-    """`x` after `x[*coordinates] = value`, or after adding `value` there as often as a position is named."""
+def put(mesh: Pieces, x: Tensor, coordinates: Sequence[Tensor], value: Tensor, how: str = "assign") -> Tensor:
+    """`x` after `x[*coordinates] = value`, or after "add", "maximum" or "minimum" for each position named."""
     count, held, picked = len(coordinates), mesh.split_of(x), _picked_shape(coordinates)
     rest = x.shape[count:]
     x, split = mesh.split_along(
@@ -92,7 +92,7 @@ def put(mesh: Pieces, x: Tensor, coordinates: Sequence[Tensor], value: Tensor, a
     value, shares = mesh.split_along(raw_ops.Reshape(_stretched(value, picked + rest), (length, *rest)), 0)
     flat = [mesh.laid_out(raw_ops.Reshape(_stretched(each, picked), (length,)), shares) for each in coordinates]
     outputs = [part.spec for part in mesh.parts(x._value)]
-    pieces = mesh.run(moving.put, [x, value, *flat], outputs, sizes=x.shape[:count], bounds=split.bounds, add=add)
+    pieces = mesh.run(moving.put, [x, value, *flat], outputs, sizes=x.shape[:count], bounds=split.bounds, how=how)
     return mesh.laid_out(_transposed(mesh.joined(pieces, 0), inverted(order)), held)
 
 
@@ -101,7 +101,7 @@ def scattered(mesh: Pieces, shape: tuple[int, ...], coordinates: Sequence[Tensor
     spec, count = Spec(value.dtype, shape), len(coordinates)
     if total_bytes([spec]) > max(splits.SPLIT_FROM, total_bytes([value._spec]) // mesh.size):
         split = splits.even(axis := splits.best_axis(shape[:count], mesh.size), shape[axis], mesh.size)
-        return put(mesh, zeros(mesh, shape, value.dtype, split), coordinates, value, add=True)
+        return put(mesh, zeros(mesh, shape, value.dtype, split), coordinates, value, how="add")
     picked, rest = _picked_shape(coordinates), letters(len(shape) - count)
     leading = [Tensor(static_ints(shape)), _stretched(value, picked + shape[count:])]
     whole = "_" * count + rest
@@ -222,7 +222,7 @@ def _columns(indices: Tensor) -> Any:
 
 rule("GatherNd")(lambda call, x, indices: take(call.mesh, x, _columns(indices)))
 rule("TensorScatterUpdate")(lambda call, x, indices, updates: put(call.mesh, x, _columns(indices), updates))
-rule("TensorScatterAdd")(lambda call, x, indices, updates: put(call.mesh, x, _columns(indices), updates, add=True))
+rule("TensorScatterAdd")(lambda call, x, indices, updates: put(call.mesh, x, _columns(indices), updates, how="add"))
 
 
 @rule("ScatterNd", always=True)
@@ -232,6 +232,18 @@ def _(call: Call, indices: Tensor, updates: Tensor, shape: tuple[int, ...]) -> A
     ):
         return None
     return scattered(call.mesh, shape, _columns(indices), updates)
+
+
+@rule("_ExtremesAt")
+def _(call: Call, x: Tensor, positions: Tensor, values: Tensor) -> Any:
+    """A small result is the extreme of the members' own."""
+    mesh, largest = call.mesh, call.attrs["largest"]
+    if total_bytes([x._spec]) > max(splits.SPLIT_FROM, total_bytes([values._spec]) // mesh.size):
+        return put(mesh, x, [positions], values, "maximum" if largest else "minimum")
+    values, split = mesh.split_along(values, 0)
+    inputs = mesh.laid_out(x, None), mesh.laid_out(positions, split), values
+    rows = mesh.joined(mesh.each(lambda _, *parts: call.again(*parts)[None], *inputs), 0)
+    return (raw_ops.Max if largest else raw_ops.Min)(rows, 0)
 
 
 @rule("Where")
