@@ -13,10 +13,12 @@ import numpy as np
 
 from eagerly._runtime.backend import Backend, Value
 from eagerly._runtime.local import local_device
+from eagerly._variable import Stateful
 from eagerly.checkpoint import _state, _tasks
 from eagerly.checkpoint._assigning import assign_all
 from eagerly.optim import _Optimizer
 from eagerly_core import dtypes, fs
+from eagerly_core.checkpoint import slices
 from eagerly_core.checkpoint.directory import open_checkpoint
 from eagerly_core.checkpoint.reader import OBJECT_SUFFIX, Reader
 from eagerly_core.checkpoint.writer import checksum_of
@@ -36,7 +38,7 @@ class _Target(NamedTuple):
     """One variable on one task, and what it takes from the checkpoint."""
 
     name: str
-    rows: range | None
+    part: slices.Part | None
     handle: Value
 
 
@@ -90,7 +92,7 @@ def restore(prefix: fs.PathLike, state: _state.State, *, shared: bool | None = N
     _tasks.wait_until_arrived(assignments)
 
     def assign_here(target: _Target, array: Array | None) -> None:
-        _tasks.assign(target.handle, reader.read(target.name, target.rows) if array is None else array)
+        _tasks.assign(target.handle, reader.read(target.name, target.part) if array is None else array)
 
     steps = [functools.partial(assign_here, *pair) for pair in zip(mine, arrays, strict=True)]
     steps += [functools.partial(optimizer._change, values) for optimizer, values in settings.items()]
@@ -128,17 +130,17 @@ def _match(reader: Reader, leaves: dict[str, Any]) -> dict[Backend, list[_Target
 
 def _targets_of(reader: Reader, name: str, leaf: Any, hint: bool) -> Iterator[tuple[_Target, object]]:
     """Each comes with a key that is equal for targets that are one variable."""
-    blocks = _state.blocks_of(name, leaf)
-    if blocks is None:
+    if not isinstance(leaf, Stateful):
         raise InvalidArgumentError(
             f"{name!r} is a {type(leaf).__name__}, but only variables can be restored; read it with load()"
         )
+    blocks = _state.blocks_of(name, leaf._handle)
     replica_names = (_state.replica_name(name, member) for member in itertools.count())
     replicas = list(itertools.takewhile(reader.tensors.__contains__, replica_names))
     keys = replicas or [name if name in reader.tensors else name + OBJECT_SUFFIX]
     if keys[0] not in reader.tensors:
         raise NotFoundError(f"{name!r} is missing{reader.hint(name) if hint else ''}")
-    if replicas and [len(block.handles) for block in blocks] != [len(replicas)]:
+    if replicas and (_state.is_on_mesh(leaf._handle) or [len(block.copies) for block in blocks] != [len(replicas)]):
         raise InvalidArgumentError(
             f"{name!r} was saved with a different value on each of {len(replicas)} members, so it fits only a "
             f"variable that is mirrored on as many; load() gives the values, as {replicas[0]!r} and so on"
@@ -152,9 +154,9 @@ def _targets_of(reader: Reader, name: str, leaf: Any, hint: bool) -> Iterator[tu
             raise InvalidArgumentError(
                 f"{key!r} is {stored} in the checkpoint, but the variable is {Spec(leaf.dtype, leaf.shape)}"
             )
-    for rows, handles, shared_name in blocks:
+    for part, handles in blocks:
         for key, handle in zip(itertools.cycle(keys), handles):
-            yield _Target(key, rows, handle), (handle.backend, shared_name) if shared_name else handle
+            yield _Target(key, part, handle), (handle.backend, leaf.shared_name) if leaf.shared_name else handle
 
 
 def _check_tied(reader: Reader, first: _Target, second: _Target) -> None:
@@ -180,7 +182,7 @@ def _keeps(reader: Reader, targets: Sequence[_Target]) -> bool:
 
 def _ask(reader: Reader, backend: Backend, targets: Sequence[_Target]) -> Sequence[Value]:
     """Has a worker try to read its own values. It gives its refusal, and then what it has verified."""
-    wanted = json.dumps([[name, rows.start, rows.stop] if rows else [name] for name, rows, _ in targets])
+    wanted = json.dumps([[name, part.start, part.stop, part.axis] if part else [name] for name, part, _ in targets])
     attrs = (
         ("prefix", reader.path),
         ("fingerprint", reader.fingerprint),
@@ -210,15 +212,15 @@ class _Source:
     def read(self, target: _Target, keep: bool = True) -> Array | None:
         with self._noting_problems(target):
             if keep and not self.problems:
-                return self._reader.read(target.name, target.rows)
-            self._reader.verify(target.name, target.rows)
+                return self._reader.read(target.name, target.part)
+            self._reader.verify(target.name, target.part)
         return None
 
     def send(self, backend: Backend, targets: Sequence[_Target]) -> list[Value]:
         values, unconfirmed = list[Value](), 0
         for target in targets:
             stored = self._reader.tensors[target.name]
-            shape = stored.shape if target.rows is None else (len(target.rows), *stored.shape[1:])
+            shape = slices.sizes(slices.box_for(target.part, stored.shape))
             is_large = math.prod(shape) * stored.dtype.itemsize >= LARGE and stored.dtype != dtypes.string
             if is_large and not self.problems:
                 with self._noting_problems(target):
@@ -238,7 +240,7 @@ class _Source:
         """Reads each piece while those before it are on their way, so the client never holds the whole."""
         tensor: Sequence[Value] = ()
         offset = 0
-        for piece in self._reader.stream(target.name, target.rows, self._spare):
+        for piece in self._reader.stream(target.name, target.part, self._spare):
             tensor = tensor or backend.execute(ops.unfilled, [], attrs)  # By now the reader has checked its size.
             inputs = [*tensor, backend.upload(np.array(offset, np.int64)), backend.upload(piece)]
             self._buffers[-1][1].extend(map(backend.download_soon, backend.execute(ops.fill_bytes, inputs, ())))

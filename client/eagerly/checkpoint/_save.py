@@ -9,6 +9,7 @@ import numpy as np
 from eagerly._runtime.backend import Backend, Value
 from eagerly._runtime.local import local_device
 from eagerly._tensor import Operand
+from eagerly._variable import Stateful
 from eagerly.checkpoint import _state, _tasks
 from eagerly_core import dtypes, fs
 from eagerly_core.checkpoint.draft import Draft, delete_all, write_file
@@ -35,6 +36,8 @@ def save(prefix: fs.PathLike, state: _state.State, *, shared: bool | None = None
     and its settings. A mirrored variable is saved once if its copies are equal, and otherwise as NAME/.REPLICAS/0 and
     so on. Python floats are float32 if that holds them exactly, and otherwise float64; those restore into a variable
     of any float dtype. At most 524,288 tensors may be on one worker.
+
+    Of a tensor or variable that is split over a mesh, each member writes its own piece.
 
     All values are taken at one point in the order of the context's ops, so other threads may go on training. Savers
     on one machine wait for each other, until `ctx.cancel()` or until the one at work has been frozen for 10 s. Then,
@@ -113,7 +116,7 @@ class Snapshot:
             if len(set(map(checksums.get, group))) == 1:
                 yield group[0]
                 continue
-            if group[0].place.rows is not None:
+            if group[0].place.part is not None:
                 raise InvalidArgumentError(f"cannot save {group[0].place.name!r}: the copies of a shard differ")
             for member, each in enumerate(group):
                 yield each._replace(place=Place(_state.replica_name(each.place.name, member)))
@@ -155,15 +158,16 @@ def _parts(name: str, leaf: Any) -> list[tuple[Place, list[Value]]]:
     """Each place in the checkpoint that a leaf fills, and all the copies of what goes there."""
     if isinstance(leaf, Operand):
         _require_no_times(name, leaf.dtype)
-    blocks = _state.blocks_of(name, leaf)
-    if blocks is not None:
-        return [(Place(name, rows, leaf.shape if rows else ()), handles) for rows, handles, _ in blocks]
-    if isinstance(leaf, Operand):
-        value = leaf._value
-        values = _state.members(name, value)
-        if len(values) > 1 or leaf.dtype is dtypes.resource:
+        value = leaf._handle if isinstance(leaf, Stateful) else leaf._value
+        is_one_value = _state.is_on_mesh(value)
+        if not isinstance(leaf, Stateful) and (
+            leaf.dtype is dtypes.resource or (len(_state.members(name, value)) > 1 and not is_one_value)
+        ):
             raise InvalidArgumentError(f"{name!r} is not one value; save a variable, or unpack a parallel tensor")
-        return [(Place(name, widened=value.weak), values)]
+        return [
+            (Place(name, part, leaf.shape if part else (), value.weak), copies[:1] if is_one_value else copies)
+            for part, copies in _state.blocks_of(name, value)
+        ]
     if isinstance(leaf, _state.Setting):
         leaf = np.array(getattr(leaf.optimizer, leaf.name))
     try:
@@ -179,7 +183,9 @@ def _parts(name: str, leaf: Any) -> list[tuple[Place, list[Value]]]:
 
 def _require_no_times(name: str, dtype: dtypes.DType) -> None:
     if dtype in dtypes.TIME:
-        raise InvalidArgumentError(f"{name!r} is {dtype}, which a checkpoint cannot hold; cast it to int64 with astype")
+        raise InvalidArgumentError(
+            f"cannot save {name!r}: {dtype} is a dtype that a checkpoint cannot hold; cast it to int64 with astype"
+        )
 
 
 def _stream(held: Value) -> Iterator[Array]:

@@ -1,6 +1,5 @@
 """The user's nested state as names, and the values or variables behind each."""
 
-import itertools
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -10,8 +9,8 @@ from eagerly._runtime import composite
 from eagerly._runtime.backend import Value
 from eagerly._runtime.scope import SCOPE
 from eagerly._tensor import Operand
-from eagerly._variable import Stateful
 from eagerly.optim import _Optimizer, _State
+from eagerly_core.checkpoint.slices import Part
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError
 
 State = Mapping[Any, Any]
@@ -83,25 +82,27 @@ def _is_plain_data(nest: Any) -> bool:
 
 
 class Block(NamedTuple):
-    """A variable or some of its rows, and the handle of each copy of those."""
+    """A variable or a tensor, or a part of one, and each copy of that. A variable's copies are handles."""
 
-    rows: range | None
-    handles: list[Value]
-    shared_name: str | None
+    part: Part | None
+    copies: list[Value]
 
 
-def blocks_of(name: str, leaf: Any) -> list[Block] | None:
-    """Where a variable of any kind keeps its value. None for anything else."""
-    if not isinstance(leaf, Stateful):
-        return None
-    copies = members(name, leaf._handle)
-    layout = composite.layout_of(leaf._handle)
+def blocks_of(name: str, value: Value) -> list[Block]:
+    """Where a tensor or the handle of a variable keeps its elements. Empty pieces are left out."""
+    copies, layout = members(name, value), composite.layout_of(value)
     if layout is None or layout.split is None:
-        return [Block(None, copies, leaf.shared_name)]
-    runs = itertools.starmap(range, itertools.pairwise(layout.split.bounds))
-    pieces = list(zip(runs, composite.direct_parts(leaf._handle), strict=True))
-    filled = [piece for piece in pieces if piece[0]] or pieces[:1]
-    return [Block(rows if len(filled) > 1 else None, members(name, part), leaf.shared_name) for rows, part in filled]
+        return [Block(None, copies)]
+    pieces = list(zip(layout.split.runs, composite.direct_parts(value), strict=True))
+    filled = [piece for piece in pieces if piece[0]]
+    if len(filled) < 2:
+        return [Block(None, members(name, (filled or pieces)[0][1]))]
+    return [Block(Part(layout.split.axis, run.start, run.stop), members(name, part)) for run, part in filled]
+
+
+def is_on_mesh(value: Value) -> bool:
+    """If so its copies are one value, and never differ."""
+    return composite.sharding_of(value) is not None
 
 
 def members(name: str, value: Value) -> list[Value]:

@@ -11,8 +11,8 @@ import numpy as np
 
 from eagerly_core import dtypes, fs
 from eagerly_core.checkpoint import checksum, slices
-from eagerly_core.checkpoint.reader import Fill, Reader, Stored, blaming, copy_rows
-from eagerly_core.checkpoint.slices import Box
+from eagerly_core.checkpoint.reader import Fill, Reader, Stored, blaming, copy_box
+from eagerly_core.checkpoint.slices import Box, Part
 from eagerly_core.checkpoint.table import Table
 from eagerly_core.checkpoint.writer import VERSION, lengths_crc
 from eagerly_core.dtypes import Array
@@ -106,10 +106,10 @@ class BundleReader(Reader):
             fills.append(functools.partial(self._fill, name, entry, stored))
         return fills
 
-    def stream(self, name: str, rows: range | None, spare: Callable[[], Array]) -> Iterator[Array]:
-        wanted, found = self._find(name, rows)
+    def stream(self, name: str, part: Part | None, spare: Callable[[], Array]) -> Iterator[Array]:
+        wanted, found = self._find(name, part)
         if not wanted or any(box[1:] != wanted[1:] for box, _, _ in found):  # Only whole rows lie in order.
-            yield from super().stream(name, rows, spare)
+            yield from super().stream(name, part, spare)
             return
         row_bytes = math.prod(map(len, wanted[1:])) * self.tensors[name].dtype.itemsize
         for box, entry, _ in sorted(found, key=lambda each: each[0][0].start):
@@ -118,23 +118,40 @@ class BundleReader(Reader):
             with blaming(shard.path, name):
                 yield from _read_numbers(shard, entry, range(start, start + len(common) * row_bytes), spare)
 
-    def _fill(self, name: str, entry: BundleEntry, stored: Stored, target: Array, first_row: int) -> None:
+    def _fill(self, name: str, entry: BundleEntry, stored: Stored, target: Array, box: Box) -> None:
         shard = self._shard(entry.shard)
         with blaming(shard.path, name):
             if stored.dtype == dtypes.string:
-                copy_rows(_read_strings(shard, entry, stored.shape), target, first_row)
-                return
-            rows = target if target.flags.c_contiguous else np.empty(target.shape, target.dtype)
-            start = first_row * math.prod(stored.shape[1:]) * stored.dtype.itemsize
-            content = rows.reshape(-1).view(np.uint8)
-            list(_read_numbers(shard, entry, range(start, start + len(content)), lambda: content))
-            if rows is not target:
-                target[...] = rows
+                copy_box(_read_strings(shard, entry, stored.shape), target, box)
+            elif target.flags.c_contiguous and target.shape[1:] == stored.shape[1:]:
+                start = box[0].start * math.prod(stored.shape[1:]) * stored.dtype.itemsize if box else 0
+                content = target.reshape(-1).view(np.uint8)
+                list(_read_numbers(shard, entry, range(start, start + len(content)), lambda: content))
+            else:
+                _sift(shard, entry, stored, target, box)
+
+
+def _step(shard: fs.Reader) -> int:
+    return _LOCAL_STEP if fs.scheme_of(shard.path) == "file" else _STORE_STEP
+
+
+def _sift(shard: fs.Reader, entry: BundleEntry, stored: Stored, target: Array, box: Box) -> None:
+    """Reads an entry through a small buffer, and keeps the elements that lie in `box`."""
+    buffer = np.empty(min(_step(shard), entry.size), np.uint8)
+    position, crc = entry.offset, 0
+    for block in slices.in_stored_order(stored.shape, len(buffer) // stored.dtype.itemsize):
+        content = buffer[: math.prod(slices.sizes(block)) * stored.dtype.itemsize]
+        shard.read_into(position, content)
+        position, crc = position + len(content), checksum.extend(crc, content)
+        if all(common := slices.intersect(block, box)):
+            place = target[slices.as_index(slices.within(common, box))]
+            copy_box(content.view(stored.dtype).reshape(slices.sizes(block)), place, slices.within(common, block))
+    _check(crc, entry)
 
 
 def _read_numbers(shard: fs.Reader, entry: BundleEntry, kept: range, spare: Callable[[], Array]) -> Iterator[Array]:
     """Sums all of an entry's bytes, and gives those that are `kept`, each piece in the start of a `spare` buffer."""
-    step = _LOCAL_STEP if fs.scheme_of(shard.path) == "file" else _STORE_STEP
+    step = _step(shard)
     scratch = np.empty(min(step, entry.size - len(kept)), np.uint8)
     position, crc = 0, 0
     while position < entry.size:

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 
 from eagerly_core import dtypes, tensor_codec
 from eagerly_core.checkpoint import slices
-from eagerly_core.checkpoint.slices import Box
+from eagerly_core.checkpoint.slices import Box, Part
 from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import DataLossError, NotFoundError, OutOfRangeError, UnimplementedError
 from eagerly_core.specs import MAX_RANK
@@ -63,8 +63,8 @@ class Stored(NamedTuple):
 
 
 class Fill(Protocol):
-    def __call__(self, target: Array, first_row: int, /) -> None:
-        """Checks the whole of a stored slice, and copies as many of its rows as `target` has."""
+    def __call__(self, target: Array, box: Box, /) -> None:
+        """Checks the whole of a stored slice, and copies this box of it, which may be empty."""
 
 
 @contextlib.contextmanager
@@ -113,36 +113,36 @@ class Reader(abc.ABC):
         close = [exact] if exact in self.tensors else difflib.get_close_matches(name[:200], self.tensors, n=1)
         return f"; did you mean {close[0]!r}?" if close else ""
 
-    def read(self, name: str, rows: range | None = None) -> Array:
-        """The tensor, or some of its rows, in a new array."""
-        wanted, found = self._find(name, rows)
+    def read(self, name: str, part: Part | None = None) -> Array:
+        """The tensor, or a part of it, in a new array."""
+        wanted, found = self._find(name, part)
         array = np.empty(tuple(map(len, wanted)), self.tensors[name].dtype)
         for box, _, fill in found:
             common = slices.intersect(box, wanted)
-            within: Any = [slice(c.start - w.start, c.stop - w.start) for c, w in zip(common, wanted, strict=True)]
-            fill(array[(*within, ...)], common[0].start - box[0].start if box else 0)
+            fill(array[slices.as_index(slices.within(common, wanted))], slices.within(common, box))
         return array
 
-    def stream(self, name: str, rows: range | None, spare: Callable[[], Array]) -> Iterator[Array]:
+    def stream(self, name: str, part: Part | None, spare: Callable[[], Array]) -> Iterator[Array]:
         """The bytes of what `read` gives for numbers, each piece in the start of a `spare` buffer.
 
         Damage may be raised only at the end.
         """
-        content = tensor_codec.to_bytes(self.read(name, rows))
+        content = tensor_codec.to_bytes(self.read(name, part))
         while len(content):
             piece = spare()[: len(content)]
             piece[:], content = content[: len(piece)], content[len(piece) :]
             yield piece
 
-    def verify(self, name: str, rows: range | None = None) -> None:
+    def verify(self, name: str, part: Part | None = None) -> None:
         """Raises what `read` would, without keeping the data."""
-        for box, _, fill in self._find(name, rows)[1]:
-            fill(np.empty((0, *map(len, box[1:])), self.tensors[name].dtype), 0)
+        for box, _, fill in self._find(name, part)[1]:
+            nothing = (0, *slices.sizes(box[1:])) if box else ()
+            fill(np.empty(nothing, self.tensors[name].dtype), slices.whole(nothing))
 
-    def _find(self, name: str, rows: range | None) -> tuple[Box, list[tuple[Box, Any, Fill]]]:
+    def _find(self, name: str, part: Part | None) -> tuple[Box, list[tuple[Box, Any, Fill]]]:
         """The box that is wanted, and each stored slice that has some of it."""
         shape = self.describe(name).shape
-        wanted = slices.whole(shape) if rows is None else (rows, *slices.whole(shape[1:]))
+        wanted = slices.box_for(part, shape)
         with blaming(self._described_in, name):
             stored = self._slices(name)
             slices.check_tiling([box for box, _ in stored], shape)
@@ -150,6 +150,6 @@ class Reader(abc.ABC):
             return wanted, [(*each, fill) for each, fill in zip(needed, self._prepare(name, needed), strict=True)]
 
 
-def copy_rows(source: Array, target: Array, first_row: int) -> None:
+def copy_box(source: Array, target: Array, box: Box) -> None:
     """The `Fill` of a slice that is in memory."""
-    target[...] = source[first_row : first_row + len(target)] if source.ndim else source
+    target[...] = source[slices.as_index(box)]

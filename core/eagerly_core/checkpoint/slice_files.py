@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from eagerly_core import dtypes, fs, tensor_codec
 from eagerly_core.checkpoint import slices
-from eagerly_core.checkpoint.reader import Fill, Reader, Stored, blaming, copy_rows
+from eagerly_core.checkpoint.reader import Fill, Reader, Stored, blaming, copy_box
 from eagerly_core.checkpoint.slices import Box
 from eagerly_core.checkpoint.table import Table
 from eagerly_core.dtypes import Array, DType
@@ -48,7 +48,7 @@ class SliceFilesReader(Reader):
     def _prepare(self, name: str, wanted: Sequence[tuple[Box, _Place]]) -> list[Fill]:
         # Integers are stored as varints, so only decoding a slice shows how many elements it has.
         dtype = self.tensors[name].dtype
-        return [functools.partial(copy_rows, _decode(name, place, dtype, box)) for box, place in wanted]
+        return [functools.partial(copy_box, _decode(name, place, dtype, box)) for box, place in wanted]
 
 
 def _decode(name: str, place: _Place, dtype: DType, box: Box) -> Array:

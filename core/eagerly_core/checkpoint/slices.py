@@ -1,8 +1,9 @@
 """Slices: the boxes in which a partitioned tensor is stored, and the keys that they are stored under."""
 
+import itertools
 import math
-from collections.abc import Sequence
-from typing import TypeAlias
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -12,8 +13,42 @@ from eagerly_protos.v1.checkpoint_pb2 import TensorSlice
 Box: TypeAlias = tuple[range, ...]
 
 
+class Part(NamedTuple):
+    """A range of one axis of a tensor, with all of its other axes."""
+
+    axis: int
+    start: int
+    stop: int
+
+
 def whole(shape: Sequence[int]) -> Box:
     return tuple(map(range, shape))
+
+
+def box_for(part: Part | None, shape: Sequence[int]) -> Box:
+    """None stands for the whole tensor."""
+    return tuple(range(*part[1:]) if part and part.axis == axis else range(size) for axis, size in enumerate(shape))
+
+
+def sizes(box: Box) -> tuple[int, ...]:
+    return tuple(map(len, box))
+
+
+def within(inner: Box, outer: Box) -> Box:
+    """`inner`, counted from the corner of `outer`."""
+    return tuple(range(m.start - n.start, m.stop - n.start) for m, n in zip(inner, outer, strict=True))
+
+
+def as_index(box: Box) -> Any:
+    return (*(slice(axis.start, axis.stop) for axis in box), ...)
+
+
+def in_stored_order(shape: Sequence[int], most: int) -> Iterator[Box]:
+    """Boxes of at most so many elements, which follow each other in a row-major array that has some axes."""
+    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= most)
+    step, rest = most // math.prod(shape[axis + 1 :]), whole(shape[axis + 1 :])
+    for *outer, start in itertools.product(*whole(shape[:axis]), range(0, shape[axis], step)):
+        yield (*(range(at, at + 1) for at in outer), range(start, min(start + step, shape[axis])), *rest)
 
 
 def intersect(a: Box, b: Box) -> Box:
@@ -47,10 +82,9 @@ def check_tiling(boxes: Sequence[Box], shape: Sequence[int]) -> None:
             raise ValueError("its slices overlap")
 
 
-def row_slice(rows: range, rank: int) -> TensorSlice:
-    return TensorSlice(
-        extent=[TensorSlice.Extent(start=rows.start, length=len(rows)), *[TensorSlice.Extent()] * (rank - 1)]
-    )
+def part_slice(part: Part, rank: int) -> TensorSlice:
+    own = TensorSlice.Extent(start=part.start, length=part.stop - part.start)
+    return TensorSlice(extent=[own if axis == part.axis else TensorSlice.Extent() for axis in range(rank)])
 
 
 def slice_key(name: bytes, stored: TensorSlice) -> bytes:

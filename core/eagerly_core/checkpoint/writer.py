@@ -36,10 +36,10 @@ _STEP_BYTES = 1 << 20  # Small enough to stay in the CPU's cache while it is cop
 
 
 class Place(NamedTuple):
-    """What an array is in a checkpoint: a whole tensor, or some `rows` of one of this `shape`."""
+    """What an array is in a checkpoint: a whole tensor, or a `part` of one of this `shape`."""
 
     name: str
-    rows: range | None = None
+    part: slices.Part | None = None
     shape: tuple[int, ...] = ()
     widened: bool = False  # As in BundleEntry.
 
@@ -121,9 +121,10 @@ def build_index(shards: Sequence[Iterable[tuple[Place, BundleEntry]]]) -> bytes:
         for place, entry in shard:
             entry.shard, entry.widened = number, place.widened
             key = place.name.encode(errors="surrogateescape")
-            if place.rows is not None:
-                stored = slices.row_slice(place.rows, len(place.shape))
+            if place.part is not None:
+                stored = slices.part_slice(place.part, len(place.shape))
                 whole = BundleEntry(dtype=entry.dtype, shape=tensor_codec.shape_to_proto(place.shape))
+                whole.widened = place.widened
                 entries.setdefault(key, whole).slices.append(stored)
                 key = slices.slice_key(key, stored)
             entries[key] = entry

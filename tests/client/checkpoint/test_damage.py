@@ -11,7 +11,7 @@ import pytest
 from checkpoint_samples import assert_holds
 from eagerly import errors
 from eagerly.checkpoint import load, save
-from eagerly_core.checkpoint.slices import row_slice, slice_key
+from eagerly_core.checkpoint.slices import Part, part_slice, slice_key
 from eagerly_core.checkpoint.table import build_table
 from eagerly_core.tensor_codec import shape_to_proto, varint
 from eagerly_protos.v1.checkpoint_pb2 import BundleEntry, BundleHeader, SliceRecord
@@ -51,7 +51,7 @@ def entry(shape, size, dtype=4, **fields):
 
 
 def sliced(shape, *ranges, stored=True):
-    extents = [row_slice(rows, 1) for rows in ranges]
+    extents = [part_slice(Part(0, rows.start, rows.stop), 1) for rows in ranges]
     parts = {slice_key(b"w", each): entry((len(rows),), len(rows)) for each, rows in zip(extents, ranges, strict=True)}
     return {b"w": entry(shape, 0, slices=extents)} | (parts if stored else {})
 
@@ -66,8 +66,8 @@ def allocates_little():
 
 
 def test_slice_keys_are_spelt_as_the_format_says():
-    assert slice_key(b"w", row_slice(range(2, 4), 2)).hex(" ") == "00 77 00 01 01 02 82 82 80 7f"
-    assert slice_key(b"w", row_slice(range(64, 64 + 8192), 1)).hex(" ") == "00 77 00 01 01 01 c0 40 e0 20 00"
+    assert slice_key(b"w", part_slice(Part(0, 2, 4), 2)).hex(" ") == "00 77 00 01 01 02 82 82 80 7f"
+    assert slice_key(b"w", part_slice(Part(0, 64, 64 + 8192), 1)).hex(" ") == "00 77 00 01 01 01 c0 40 e0 20 00"
 
 
 @pytest.mark.parametrize("name", ["m.index", SHARD])
@@ -152,7 +152,7 @@ def test_a_false_table_is_never_allocated(tmp_path, allocates_little, table):
 
 @pytest.mark.parametrize("values", [[], [1.0], [1.0, 2.0]])
 def test_a_v1_slice_with_too_few_values_is_not_padded(tmp_path, allocates_little, values):
-    contents, data, rows = SliceRecord(), SliceRecord(), row_slice(range(HUGE), 1)
+    contents, data, rows = SliceRecord(), SliceRecord(), part_slice(Part(0, 0, HUGE), 1)
     contents.contents.tensors.add(name=b"w", shape=shape_to_proto((HUGE,)), dtype=1, slices=[rows])
     data.slice.values.float_val.extend(values)
     records = {b"": contents.SerializeToString(), slice_key(b"w", rows): data.SerializeToString()}

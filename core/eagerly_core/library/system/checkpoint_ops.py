@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from eagerly_core import dtypes, fs
+from eagerly_core.checkpoint import slices
 from eagerly_core.checkpoint.bundle import BundleReader
 from eagerly_core.checkpoint.draft import delete_all, write_file
 from eagerly_core.checkpoint.writer import ShardEncoder, checksum_of
@@ -52,6 +53,11 @@ class _Verified:
 
 def _refusal(error: EagerlyError | None = None) -> Array:
     return np.array(b"" if error is None else to_status(error).SerializeToString(), object)
+
+
+def _part(start: int, stop: int, axis: int = 0) -> slices.Part:
+    """Clients of the last release give no axis."""
+    return slices.Part(axis, start, stop)
 
 
 def _until_cancelled(items: Iterable[T], runtime: Runtime) -> Iterator[T]:
@@ -121,30 +127,30 @@ def shard_entries(snapshot: _Snapshot) -> Array:
     **_PLUMBING,
 )
 def read_checkpoint(wanted: Array, *, prefix: str, fingerprint: str, keep: bool, runtime: Runtime) -> list[Any]:
-    """`wanted` is JSON: for each value a name, followed by a start and a stop if it is only some rows."""
+    """`wanted` is JSON: for each value a name, followed by a start, a stop and an axis if it is only a part."""
     kept = []
 
-    def make_room(name: str, rows: range | None) -> None:
+    def make_room(name: str, part: slices.Part | None) -> None:
         stored = reader.describe(name)
-        shape = stored.shape if rows is None else (len(rows), *stored.shape[1:])
+        shape = slices.sizes(slices.box_for(part, stored.shape))
         runtime.host.reserve(math.prod(shape) * stored.dtype.itemsize)
 
     def read_again() -> Iterator[Array]:
-        for name, rows in parts:
-            make_room(name, rows)
-            yield reader.read(name, rows)
+        for name, part in parts:
+            make_room(name, part)
+            yield reader.read(name, part)
 
     try:
         reader = BundleReader(fs.Files(runtime.host.allowed_paths), prefix)
         if reader.fingerprint != fingerprint:
             raise AbortedError(f"{runtime.task} has another checkpoint at {prefix} than the client opened")
-        parts = [(name, range(*bounds) if bounds else None) for name, *bounds in json.loads(wanted.item())]
-        for name, rows in _until_cancelled(parts, runtime):
-            make_room(name, rows)
+        parts = [(name, _part(*bounds) if bounds else None) for name, *bounds in json.loads(wanted.item())]
+        for name, part in _until_cancelled(parts, runtime):
+            make_room(name, part)
             if keep:
-                kept.append(reader.read(name, rows))
+                kept.append(reader.read(name, part))
             else:
-                reader.verify(name, rows)
+                reader.verify(name, part)
     except EagerlyError as error:
         runtime.check_cancelled()
         return [_refusal(error), _Verified(tuple)]
