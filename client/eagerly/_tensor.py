@@ -550,7 +550,7 @@ def from_host(array: Array, device: DeviceLike | None = None, borrowed: bool = T
     return Tensor(value)
 
 
-class _RawOps(OpBuilder):
+class RawOps(OpBuilder):
     """Every registered op, under TensorFlow's op, input and attr names. They are strict about dtypes."""
 
     def _dtype_of(self, value: Any) -> DType | None:
@@ -572,4 +572,4 @@ class _RawOps(OpBuilder):
         return [Tensor(value) for value in dispatch.execute(op, inputs, attrs, target)]
 
 
-raw_ops = _RawOps()
+raw_ops = RawOps()

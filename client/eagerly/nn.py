@@ -5,25 +5,42 @@ stride) outputs, and puts an odd row or column of padding at the end, as TensorF
 and "same".
 """
 
+import functools
 import math
 import numbers
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from eagerly import _math as xp
 from eagerly import random
-from eagerly._math.arguments import ArrayLike, cast, integers, public, require_dtype, run, tensor, tensors
+from eagerly._math.arguments import (
+    ArrayLike,
+    cast,
+    integer,
+    integers,
+    public,
+    rank_of,
+    require_dtype,
+    run,
+    tensor,
+    tensors,
+)
 from eagerly._math.statistics import standardized
+from eagerly._runtime.literals import Constant
+from eagerly._runtime.local import LITERALS
 from eagerly._tensor import Operand, Tensor, raw_ops, unchanged
+from eagerly._variable import Variable
 from eagerly_core import dtypes
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.ops.floats import WIDER
 from eagerly_core.ops.gradient_tools import reshape_like, shape_of, size_along, with_shape
-from eagerly_core.specs import compatible, format_shape, normalize_axis
+from eagerly_core.specs import compatible, format_shape, normalize_axis, spec_of
 
 __all__ = [
-    "avg_pool2d", "conv2d", "cross_entropy", "dropout", "gelu", "layer_norm", "log_softmax", "max_pool2d", "relu",
-    "sigmoid", "softmax",
+    "attention", "avg_pool2d", "batch_norm", "conv1d", "conv2d", "cross_entropy", "dropout", "gelu", "layer_norm",
+    "log_softmax", "max_pool2d", "relu", "rms_norm", "sigmoid", "silu", "softmax",
 ]  # fmt: skip
 
 _Pair: TypeAlias = int | Sequence[int]
@@ -44,15 +61,15 @@ def sigmoid(x: ArrayLike, /) -> Tensor:
 @public
 def gelu(x: ArrayLike, /, *, approximate: bool = False) -> Tensor:
     """`x` times the normal distribution function of `x`. `approximate` uses the tanh formula, as GPT-2 does."""
+    return run("_Gelu", _floats(x), approximate=bool(approximate))
+
+
+@public
+def silu(x: ArrayLike, /) -> Tensor:
+    """x * sigmoid(x)"""
     narrow = _floats(x)
     x = cast(narrow, WIDER.get(narrow.dtype, narrow.dtype))
-    if approximate:
-        # (1 + tanh(u)) / 2 is sigmoid(2 u), which keeps its digits for negative u. The square may be infinite.
-        slope = math.sqrt(8 / math.pi)
-        share = run("Sigmoid", run("MulNoNan", slope + slope * 0.044715 * xp.square(x), x))
-    else:
-        share = run("Erfc", x * -math.sqrt(0.5)) * 0.5
-    return cast(share * x, narrow.dtype)
+    return cast(x * sigmoid(x), narrow.dtype)
 
 
 @public
@@ -68,14 +85,26 @@ def log_softmax(x: ArrayLike, /, axis: int = -1) -> Tensor:
 
 
 @public
-def cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Tensor:
+def cross_entropy(
+    logits: ArrayLike, labels: ArrayLike, *, ignore_index: int | None = None, label_smoothing: float = 0.0
+) -> Tensor:
     """One loss for each example: -log_softmax(logits)[label]. The last axis of `logits` holds the classes.
 
-    `labels` are integers, and one that is out of range is an error.
+    `labels` are integers, and one that is out of range is an error. The loss is zero where the label is `ignore_index`.
+    `label_smoothing` is the share of the target that is spread evenly over all classes.
     """
     logits, labels = _floats(logits), require_dtype(tensor(labels), dtypes.INTEGER, "integer labels")
     if labels.dtype != dtypes.int32:
         labels = cast(labels, dtypes.int64)
+    if not 0 <= label_smoothing <= 1:
+        raise InvalidArgumentError(f"label_smoothing must be from 0 to 1, not {label_smoothing}")
+    if ignore_index is not None:
+        counts = labels != integer(ignore_index, "ignore_index")
+        return xp.where(counts, cross_entropy(logits, labels * counts, label_smoothing=label_smoothing), 0)
+    if label_smoothing:
+        return (1 - label_smoothing) * cross_entropy(logits, labels) - label_smoothing * xp.mean(
+            log_softmax(logits), axis=-1
+        )
     rank = logits.ndim
     if rank not in (2, None):
         if rank == 0 or not compatible(labels.shape, logits.shape[:-1]):
@@ -95,12 +124,98 @@ def layer_norm(
     x: ArrayLike, /, scale: Any = None, offset: Any = None, *, axis: int | tuple[int, ...] = -1, epsilon: float = 1e-5
 ) -> Tensor:
     """(x - mean) / sqrt(variance + epsilon) * scale + offset, with the mean and variance taken along `axis`."""
-    x = _floats(x)
-    if not epsilon >= 0:
-        raise InvalidArgumentError(f"epsilon must not be negative, but is {epsilon}")
-    y = standardized(x, axis, float(epsilon))
+    x, epsilon = _floats(x), _epsilon(epsilon)
+    is_last = axis == -1 or (x.ndim and integers(axis, "an axis") in ((-1,), (x.ndim - 1,)))
+    return _affine(_normalized(x, epsilon, centred=True) if is_last else standardized(x, axis, epsilon), scale, offset)
+
+
+@public
+def rms_norm(x: ArrayLike, /, scale: Any = None, *, epsilon: float = 1e-6) -> Tensor:
+    """x / sqrt(mean(x ** 2) + epsilon) * scale, with the mean taken along the last axis."""
+    return _affine(_normalized(_floats(x), _epsilon(epsilon), centred=False), scale, None)
+
+
+@public
+def batch_norm(
+    x: ArrayLike,
+    /,
+    scale: Any = None,
+    offset: Any = None,
+    *,
+    mean: Any = None,
+    variance: Any = None,
+    training: bool = True,
+    momentum: float = 0.1,
+    epsilon: float = 1e-5,
+) -> Tensor:
+    """Standardizes each channel, which is the last axis, and then applies `scale` and `offset`.
+
+    In `training` it uses the batch's own statistics, which on a mesh are those of the whole batch, and moves the
+    variables `mean` and `variance`, if given, that share of `momentum` towards them. Otherwise it uses those two.
+    """
+    x, epsilon = _floats(x), _epsilon(epsilon)
+    if not training:
+        if mean is None or variance is None:
+            raise InvalidArgumentError("without training, it needs mean and variance")
+        return _affine(cast((x - mean) / xp.sqrt(variance + epsilon), x.dtype), scale, offset)
+    if rank_of(x) < 2:
+        raise InvalidArgumentError(f"needs a batch axis and a channel axis, but the input is {x._spec}")
+    axes = tuple(range(x.ndim - 1))
+    for kept, statistic in ((mean, xp.mean), (variance, functools.partial(xp.var, correction=1))):
+        if kept is not None:
+            if not isinstance(kept, Variable):
+                raise InvalidArgumentError("in training, mean and variance are updated, so they must be variables")
+            kept.assign_add(momentum * (statistic(cast(raw_ops.StopGradient(x), kept.dtype), axis=axes) - kept))
+    return _affine(standardized(x, axes, epsilon), scale, offset)
+
+
+def _epsilon(given: float) -> float:
+    if not given >= 0:
+        raise InvalidArgumentError(f"epsilon must not be negative, but is {given}")
+    return float(given)
+
+
+def _normalized(x: Tensor, epsilon: float, centred: bool) -> Tensor:
+    wide = cast(x, WIDER.get(x.dtype, x.dtype))  # The gradient reads the result, and needs more than 16 bits of it.
+    return cast(raw_ops._Normalize(wide, centred=centred, epsilon=epsilon)[0], x.dtype)
+
+
+def _affine(y: Tensor, scale: Any, offset: Any) -> Tensor:
     y = y if scale is None else y * scale
     return y if offset is None else y + offset
+
+
+@public
+def attention(
+    q: ArrayLike, k: ArrayLike, v: ArrayLike, /, *, mask: Any = None, causal: bool = False, scale: float | None = None
+) -> Tensor:
+    """softmax(q k * scale) v for each head, on the axes [batch, length, heads, size]. `k` and `v` may have fewer heads.
+
+    `mask` broadcasts to [batch, heads, queries, keys]. A bool one is True where a query may see a key, and any other
+    is added to the scores. With `causal`, query i sees the keys up to i. A query that sees none gives zeros.
+    `scale` is 1 / sqrt(size) unless given.
+    """
+    q, k, v = map(_floats, tensors([q, k, v]))
+    if any(x.ndim != 4 or None in x.shape[2:] for x in (q, k, v)):
+        raise InvalidArgumentError(
+            f"q, k and v must be [batch, length, heads, size], not {q._spec}, {k._spec}, {v._spec}"
+        )
+    if 0 < k.shape[2] < q.shape[2] and not q.shape[2] % k.shape[2]:
+        k, v = (xp.repeat(each, q.shape[2] // k.shape[2], axis=2) for each in (k, v))
+    narrow, wide = q.dtype, WIDER.get(q.dtype, q.dtype)
+    bias = Tensor(_no_bias(wide)) if mask is None else tensor(mask)
+    bias = xp.where(bias, np.zeros((), wide), -math.inf) if bias.dtype == dtypes.bool_ else cast(bias, wide)
+    bias = xp.expand_dims(bias, range(4 - bias.ndim)) if rank_of(bias) < 4 else bias
+    scale = (q.shape[3] or 1) ** -0.5 if scale is None else float(scale)
+    return cast(
+        raw_ops._Attention(*(cast(x, wide) for x in (q, k, v)), bias, scale=scale, causal=bool(causal))[0], narrow
+    )
+
+
+@functools.cache
+def _no_bias(dtype: dtypes.DType) -> Constant:
+    zero = np.zeros((1, 1, 1, 1), dtype)
+    return Constant(spec_of(zero), LITERALS, zero)
 
 
 @public
@@ -143,6 +258,27 @@ def conv2d(
     _, rows, columns, _ = _per_axis(padding, "padding", least=0)
     sides = (0, 0, rows, rows, columns, columns, 0, 0)
     return run("Conv2D", x, filters, padding="EXPLICIT", explicit_paddings=sides, **attrs)
+
+
+@public
+def conv1d(
+    x: ArrayLike,
+    filters: ArrayLike,
+    /,
+    stride: int = 1,
+    padding: str | int = "valid",
+    *,
+    dilation: int = 1,
+    groups: int = 1,
+) -> Tensor:
+    """As `conv2d`, for `x` of the shape [batch, length, channels] and `filters` of [width, in, out]."""
+    x, filters = tensors([x, filters])
+    if rank_of(x) != 3 or rank_of(filters) != 3:
+        raise InvalidArgumentError(f"the input and the filters need three axes, but are {x._spec} and {filters._spec}")
+    sides = padding if isinstance(padding, str) else (0, padding)
+    return xp.squeeze(
+        conv2d(x[:, None], filters[None], (1, stride), sides, dilation=(1, dilation), groups=groups), axis=1
+    )
 
 
 def _check_groups(x: Tensor, filters: Tensor, groups: int) -> None:

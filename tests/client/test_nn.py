@@ -259,3 +259,68 @@ IMAGES, FILTERS = np.ones((1, 4, 4, 3), np.float32), np.ones((2, 2, 3, 1), np.fl
 def test_bad_arguments_raise_at_the_call(call, message, device):
     with pytest.raises(InvalidArgumentError, match=message):
         call()
+
+
+def attended(q, k, v, allowed, bias=0.0):
+    k, v = (np.repeat(each, q.shape[2] // k.shape[2], 2) for each in (k, v))
+    weights = np.exp(np.einsum("bihd,bjhd->bhij", q, k) / q.shape[3] ** 0.5 + bias) * allowed
+    return np.einsum("bhij,bjhd->bihd", weights / np.maximum(weights.sum(-1, keepdims=True), 1e-300), v)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(3, 5), (300, 300), (150, 90)])
+def test_attention_with_masks_and_fewer_heads(device, queries, keys):
+    rng = np.random.default_rng(0)
+    q, k, v = rng.normal(size=(2, queries, 4, 3)), rng.normal(size=(2, keys, 2, 3)), rng.normal(size=(2, keys, 2, 5))
+    mask, bias, past = rng.random((2, 1, queries, keys)) < 0.5, rng.normal(size=(4, 1, keys)), np.tri(queries, keys)
+    mask[0, 0, 1] = False
+    weights, direction = rng.normal(size=(2, queries, 4, 5)), [rng.normal(size=x.shape) for x in (q, k, v)]
+    for options, reference in [
+        ({"causal": True}, (past,)),
+        ({"mask": mask, "causal": True}, (mask * past,)),
+        ({"mask": bias}, (1, bias)),
+    ]:
+        np.testing.assert_allclose(eg.nn.attention(q, k, v, **options), attended(q, k, v, *reference), atol=1e-12)
+        gradients = eg.grad(lambda *x, o=options: eg.sum(eg.nn.attention(*x, **o) * weights), (0, 1, 2))(q, k, v)
+        moved = [[x + step * d for x, d in zip((q, k, v), direction, strict=True)] for step in (1e-6, -1e-6)]
+        slope = ((attended(*moved[0], *reference) - attended(*moved[1], *reference)) * weights).sum() / 2e-6
+        assert sum((np.asarray(g) * d).sum() for g, d in zip(gradients, direction, strict=True)) == pytest.approx(
+            slope, 1e-5
+        )
+
+
+@pytest.mark.parametrize("approximate", [False, True])
+def test_gelu_in_float32_keeps_its_digits_far_into_the_tail(approximate):
+    x = np.linspace(-9, 9, 200_001, dtype=np.float32)
+    for function in (
+        lambda x: eg.nn.gelu(x, approximate=approximate),
+        eg.grad(lambda x: eg.sum(eg.nn.gelu(x, approximate=approximate))),
+    ):
+        near_zero = 1e-7 * (abs(x + 0.75) < 0.5)  # The slope changes sign there.
+        found, exact = function(x).numpy(), function(x.astype(float)).numpy()
+        assert (abs(found - exact) <= (2e-7 + 5e-8 * x**2) * abs(exact) + near_zero).all()
+    assert np.isnan(eg.nn.gelu(np.array([np.nan], np.float32), approximate=approximate).item())
+
+
+def test_batch_norm_trains_on_the_batch_and_then_uses_what_it_kept(device):
+    x = np.random.default_rng(0).normal(3, 2, (5, 4, 3))
+    kept = {"mean": eg.Variable(np.zeros(3)), "variance": eg.Variable(np.ones(3))}
+    found = eg.nn.batch_norm(x, 2.0, 1.0, **kept)
+    np.testing.assert_allclose(found, 2 * (x - x.mean((0, 1))) / np.sqrt(x.var((0, 1)) + 1e-5) + 1)
+    mean, variance = 0.1 * x.mean((0, 1)), 0.9 + 0.1 * x.var((0, 1), ddof=1)
+    np.testing.assert_allclose(eg.nn.batch_norm(x, **kept, training=False), (x - mean) / np.sqrt(variance + 1e-5))
+
+
+def test_rms_norm_silu_and_conv1d(device):
+    rng = np.random.default_rng(0)
+    x, filters = rng.normal(size=(2, 6, 1)), rng.normal(size=(3, 1, 1))
+    np.testing.assert_allclose(eg.nn.rms_norm(x[..., 0], 2.0), 2 * x[..., 0] / np.sqrt((x**2).mean(1) + 1e-6))
+    np.testing.assert_allclose(eg.nn.silu(x), x / (1 + np.exp(-x)))
+    expected = [np.correlate(row, filters.ravel(), "same")[::2] for row in x[..., 0]]
+    np.testing.assert_allclose(eg.nn.conv1d(x, filters, 2, 1)[..., 0], expected)
+
+
+def test_cross_entropy_ignores_a_label_and_smooths(device):
+    logits, labels = np.random.default_rng(0).normal(size=(3, 4)), np.array([2, -100, 0])
+    logs = logits - np.log(np.exp(logits).sum(1, keepdims=True))
+    expected = -((0.8 * np.eye(4)[[2, 0, 0]] + 0.05) * logs).sum(1) * [1, 0, 1]
+    np.testing.assert_allclose(eg.nn.cross_entropy(logits, labels, ignore_index=-100, label_smoothing=0.2), expected)

@@ -1,14 +1,15 @@
 """Reverse-mode differentiation of the ops that passed through dispatch, whether they ran or were traced."""
 
+import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from eagerly._indexed_slices import IndexedSlices, concatenate
-from eagerly._runtime import dispatch
+from eagerly._runtime import dispatch, nests
 from eagerly._runtime.backend import Device, Value
-from eagerly._runtime.scope import SCOPE, Recorder, Scope
-from eagerly._tensor import Tensor, raw_ops
+from eagerly._runtime.scope import SCOPE, Recorder, Scope, scoped
+from eagerly._tensor import RawOps, Tensor, raw_ops, unchanged
 from eagerly_core.dtypes import INEXACT, DType, resource
 from eagerly_core.errors import NotFoundError
 from eagerly_core.library.control.identity import identity
@@ -106,6 +107,21 @@ class Recording(Recorder):
         return reached, path
 
 
+class _Builder(RawOps):
+    def pull_back(self, function: Callable[[Sequence[Any]], Any], node: Node, dys: Sequence[Any]) -> Sequence[Any]:
+        # Copies, because one tensor may be several of the inputs.
+        inner, inputs = Recording(), list(map(unchanged, node.inputs))
+        for x in itertools.compress(inputs, node.needed):
+            inner.watch(x._value)
+        with scoped(recorders=(*SCOPE.get().recorders, inner)):
+            made = function(inputs)
+        used = [(y._value, dy._value) for y, dy in zip(nests.flatten(made), dys, strict=True) if dy is not None]
+        return inner.gradients([y for y, _ in used], [dy for _, dy in used], [x._value for x in inputs], consume=True)
+
+
+_BUILDER = _Builder()
+
+
 class _Backward:
     """One backward pass. It changes the scope as it goes, and leaves its caller to put `outer` back."""
 
@@ -161,7 +177,7 @@ class _Backward:
         needed = list(map(reached.__contains__, inputs))
         complete = op.resolve(tuple(map(_spec, inputs)), attrs).attrs
         node = Node(list(map(Tensor, inputs)), list(map(Tensor, outputs)), complete, needed)
-        for value, is_needed, term in zip(inputs, needed, op.gradient_rule(raw_ops, node, *given), strict=False):
+        for value, is_needed, term in zip(inputs, needed, op.gradient_rule(_BUILDER, node, *given), strict=False):
             if is_needed and (term := term() if callable(term) else term) is not None:
                 self._add(value, term)
 

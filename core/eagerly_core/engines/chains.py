@@ -18,7 +18,7 @@ from eagerly_core.specs import Spec
 
 CHAINED_FROM = 1 << 20
 MOST_LINKS = 32
-_TILE_BYTES = 256 << 10
+TILE_BYTES = 128 << 10
 # A transposed input is read in squares, with this side.
 _SIDE = 128
 
@@ -55,7 +55,9 @@ class Chain:
         last_read = {slot: at for at, link in enumerate(links, count) for slot in link.inputs}
         # For each result, the inputs that are done with by the time that it is written.
         self._may_replace = {slot: [each for each in dying if last_read[each] <= slot] for slot in kept}
-        self._elements = _TILE_BYTES // max(link.output.dtype.itemsize for link in links)
+        # The slots that each link is the last to read. Their memory, still in the cache, serves the next results.
+        self._done = [[each for each in link.inputs if last_read[each] == at] for at, link in enumerate(links, count)]
+        self._elements = TILE_BYTES // max(link.output.dtype.itemsize for link in links)
 
     def run(self, inputs: list[Array], runtime: Any) -> list[Array]:
         """The caller must have just one reference to each input, beside the one in the list."""
@@ -70,31 +72,33 @@ class Chain:
         with runtime.host.claim(sum(spec.nbytes or 0 for spec in missing.values())):
             outs |= {slot: runtime.allocate(self._shape, spec.dtype) for slot, spec in missing.items()}
             stretched = [x if not x.ndim or x.shape == self._shape else np.broadcast_to(x, self._shape) for x in inputs]
-            tiles = list(_tiles(self._shape, inputs, self._elements))
+            tiles = list(tiles_of(self._shape, inputs, self._elements))
             runtime.host.in_parallel(lambda some: self._run_tiles(some, stretched, outs), tiles)
         return [outs[slot] for slot in self._kept]
 
     def _run_tiles(self, tiles: Sequence[tuple[slice, ...]], inputs: Sequence[Array], outs: dict[int, Array]) -> None:
-        steps = [(*link[:3], outs.get(slot)) for slot, link in enumerate(self._links, len(inputs))]
+        steps = [(*link[:3], outs.get(len(inputs) + at), self._done[at]) for at, link in enumerate(self._links)]
         for tile in tiles:
-            slots = [x[tile] if x.ndim else x for x in inputs]
-            for kernel, takes_out, given, out in steps:
+            slots: list[Any] = [x[tile] if x.ndim else x for x in inputs]
+            for kernel, takes_out, given, out, done in steps:
                 if out is None:
                     slots.append(kernel(*map(slots.__getitem__, given)))
-                    continue
-                place = out[tile]
-                if takes_out:
-                    kernel(*map(slots.__getitem__, given), out=place)
+                elif takes_out:
+                    slots.append(kernel(*map(slots.__getitem__, given), out=out[tile]))
                 else:
-                    place[...] = kernel(*map(slots.__getitem__, given))
-                slots.append(place)
+                    out[tile] = kernel(*map(slots.__getitem__, given))
+                    slots.append(out[tile])
+                for slot in done:
+                    slots[slot] = None
 
 
 def _fits(x: Array, spec: Spec) -> bool:
     return x.shape == spec.shape and x.dtype == spec.dtype
 
 
-def _tiles(shape: tuple[int, ...], inputs: Sequence[Array], elements: int) -> Iterator[tuple[slice, ...]]:
+def tiles_of(shape: tuple[int, ...], inputs: Sequence[Array], elements: int) -> Iterator[tuple[slice, ...]]:
+    if math.prod(shape) <= elements:
+        return iter([(slice(None),) * len(shape)])
     sides = [1] * len(shape)
     for x in inputs:
         if x.shape == shape and not x.flags.c_contiguous:

@@ -9,7 +9,7 @@ from eagerly_core.dtypes import DType
 from eagerly_core.errors import InvalidArgumentError, NotFoundError
 from eagerly_core.ops import registry
 from eagerly_core.ops.attrs import Attrs
-from eagerly_core.ops.registry import Op
+from eagerly_core.ops.registry import Node, Op
 from eagerly_core.ops.signature import REQUIRED, Arg
 
 
@@ -40,6 +40,10 @@ class OpBuilder(abc.ABC):
     def static_value(self, tensor: Any) -> Any:
         """The elements of a small integer tensor, as `Spec.value` holds them, or None if they are not yet known."""
         return self._convert(tensor, None, True).spec.value
+
+    def pull_back(self, function: Callable[[Sequence[Any]], Any], node: Node, dys: Sequence[Any]) -> Sequence[Any]:
+        """The gradients of a node's inputs, if its outputs were those of `function`. Only a backward pass has this."""
+        raise NotImplementedError
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         try:

@@ -174,6 +174,8 @@ class Op:
         self.any_engine, self.replica_attr, self.joins_clients = any_engine, replica_attr, joins_clients
         self.scratch, self.axes, self.start_attr, self._label = scratch, axes, start_attr, label
         self.gradient_rule: Gradient | None = None
+        # For a fused op, what it is short for: see `formulas.py`. It takes a builder, the inputs and the attrs.
+        self.formula: Callable[[Any, Sequence[Any], Mapping[str, Any]], Any] | None = None
         self.shortcut_rule: Shortcut | None = None
         self.view_rule: Shortcut | None = None
         self._binder: Binder | None = None

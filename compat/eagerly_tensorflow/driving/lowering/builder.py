@@ -16,7 +16,7 @@ from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import UnimplementedError
 from eagerly_core.ops.attrs import Attrs
 from eagerly_core.ops.builder import OpBuilder
-from eagerly_core.ops.registry import Call, Op
+from eagerly_core.ops.registry import Call, Op, find
 from eagerly_core.ops.signature import Signature
 from eagerly_core.specs import Spec, spec_of
 from eagerly_tensorflow.driving.lowering.shared import SHARED
@@ -41,7 +41,7 @@ def lowers(*names: str) -> Callable[[Rule], Rule]:
 
 
 def is_supported(name: str) -> bool:
-    return name in SHARED or name in _RULES
+    return name in SHARED or name in _RULES or getattr(find(name), "formula", None) is not None
 
 
 def _refusal(what: str) -> UnimplementedError:
@@ -101,7 +101,7 @@ class Lowering(OpBuilder):
         call = op.resolve(tuple(term.spec for term in inputs), attrs)
         if not is_supported(op.name):
             raise _refusal(op.name)
-        results = None
+        results = op.formula and op.formula(self, inputs, call.attrs)
         if op.name in _RULES:
             rule, named = _RULES[op.name]
             grouped = op.signature.group(inputs, op.signature.input_lengths(len(inputs), call.attrs))

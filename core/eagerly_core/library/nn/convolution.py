@@ -27,7 +27,7 @@ from eagerly_core.specs import Shape, Spec, format_shape, merge_shapes
 DILATIONS = "dilations: list(int) = [1, 1, 1, 1]"
 GEOMETRY = f"strides: list(int); {ANY_PADDING}; {DATA_FORMAT}; {DILATIONS}"
 VOLUME_GEOMETRY = f"strides: list(int); {PADDING}; {VOLUME_FORMAT}; dilations: list(int) = [1, 1, 1, 1, 1]"
-_UNFOLDED_BYTES = 1 << 21
+_UNFOLDED_BYTES = 1 << 19
 _SCRATCH = scratch.arrays(inputs=1.25, outputs=1.25)
 
 
@@ -233,6 +233,9 @@ def _convolution(name: str, kind: _Kind, attrs: str, axes: int = 2) -> Op:
     @rechecked
     def to_images(sizes: Array, filters: Array, dy: Array, **attrs: Any) -> Array:
         windows = backward(tuple(sizes.tolist()), filters.shape, dy.shape, attrs)
+        if kind is _DENSE and filters.shape[-2] == windows.channels and (back := windows.backwards(dy.shape)):
+            turned = np.flip(filters, tuple(range(axes))).swapaxes(-1, -2)
+            return windows.from_channels_last(_dense(back, back.padded(dy), np.ascontiguousarray(turned)))
         canvas = windows.canvas(dy.dtype, 0, windows.batch, windows.channels)
         for dx, w, part in _in_groups(windows, filters.shape, canvas, filters, windows.to_channels_last(dy)):
             part = np.ascontiguousarray(part)

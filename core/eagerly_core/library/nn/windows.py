@@ -41,7 +41,7 @@ class Windows:
 
     def __init__(self, images: Shape, size: Sequence[int | None], attrs: Mapping[str, Any]) -> None:
         layout = attrs["data_format"]
-        self._channels_first = layout.startswith("NC")
+        self._attrs, self._channels_first = attrs, layout.startswith("NC")
         if images is not None and len(images) != len(layout):
             count = "four" if len(layout) == 4 else "five"
             raise InvalidArgumentError(f"images must have {count} axes, {layout}, not {format_shape(images)}")
@@ -63,6 +63,16 @@ class Windows:
             raise InvalidArgumentError(
                 f"the gradient must have the output's shape {format_shape(expected)}, not {format_shape(shape)}"
             )
+
+    def backwards(self, outputs: Shape) -> "Windows | None":
+        """Windows over the outputs that give, for each input, those that saw it. There are none for a stride."""
+        spans = [(axis.taps - 1) * axis.dilation for axis in self._axes]
+        sides = [(span - axis.before, span - axis.after) for span, axis in zip(spans, self._axes, strict=True)]
+        if any(axis.stride > 1 for axis in self._axes) or min(map(min, sides)) < 0:
+            return None
+        sides.insert(0 if self._channels_first else len(sides), (0, 0))
+        padding = {"padding": "EXPLICIT", "explicit_paddings": [0, 0, *itertools.chain(*sides)]}
+        return Windows(outputs, [axis.taps for axis in self._axes], {**self._attrs, **padding})
 
     def to_channels_last(self, images: Array) -> Array:
         return np.moveaxis(images, 1, -1) if self._channels_first else images

@@ -5,12 +5,14 @@ from typing import Any
 import numpy as np
 
 from eagerly_core.dtypes import Array
+from eagerly_core.engines.chains import TILE_BYTES, tiles_of
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.library.indexing.gather import add_at
 from eagerly_core.library.state.variable_ops import checked_rows
 from eagerly_core.ops import scratch
 from eagerly_core.ops.axes import ELEMENTWISE
 from eagerly_core.ops.registry import op
+from eagerly_core.ops.room import room
 from eagerly_core.specs import Spec, spec_of
 from eagerly_core.variables import VariableHandle
 
@@ -56,17 +58,19 @@ def apply_momentum(
     return ()
 
 
-def _adam(value: Array, m: Array, v: Array, count: int, grad: Array, settings: list[Any]) -> tuple[Array, Array, Array]:
-    """What to subtract from `value`, and the new moments, whose dtype the arithmetic is done in."""
+def _adam(value: Array, m: Array, v: Array, count: int, grad: Array, settings: list[Any]) -> Any:
+    """Updates the moments, in whose dtype the arithmetic is done, and gives what to subtract from `value`."""
     rate, beta1, beta2, epsilon, weight_decay = map(float, settings)
-    grad = grad.astype(m.dtype, copy=False)
-    m = beta1 * m + (1 - beta1) * grad
-    v = beta2 * v + (1 - beta2) * np.square(grad)
-    correction = (1 - beta2**count) ** 0.5
-    change = m * (rate * correction / (1 - beta1**count)) / (np.sqrt(v) + epsilon * correction)
+    grad, correction = grad.astype(m.dtype, copy=False), (1 - beta2**count) ** 0.5
+    m *= beta1
+    m += (1 - beta1) * grad
+    v *= beta2
+    v += (1 - beta2) * np.square(grad)
+    change = m * (rate * correction / (1 - beta1**count))
+    change /= np.sqrt(v) + epsilon * correction
     if weight_decay:
         change += rate * weight_decay * value.astype(m.dtype, copy=False)
-    return change.astype(value.dtype, copy=False), m, v
+    return change.astype(value.dtype, copy=False)
 
 
 _ADAM_INPUTS = "var: resource, m: resource, v: resource, step: resource, settings: Tsettings, grad: T"
@@ -79,7 +83,6 @@ _ADAM_ATTRS = "T: {float}; Tsettings: list(type)"
     _ADAM_ATTRS,
     axes=ELEMENTWISE,
     shape=None,
-    scratch=scratch.copies(5, of=slice(-1, None)),
     writes=True,
     differentiable=False,
 )
@@ -89,10 +92,22 @@ def apply_adam(
     """`settings` are the learning rate, both betas, epsilon and the weight decay."""
     _check_gradient(var, spec_of(grad))
     count = step.read() + 1
-    change, first, second = _adam(var.read(), m.read(), v.read(), int(count), grad, settings)
-    var.combine(np.subtract, change)
-    for handle, value in ((m, first), (v, second), (step, count)):
-        handle.assign(value)
+    if any(type(each) is not VariableHandle for each in (var, m, v)):  # A stand-in takes its writes one by one.
+        with room(5 * grad.size * m.held.dtype.itemsize):
+            first, second = np.array(m.read()), np.array(v.read())
+            var.combine(np.subtract, _adam(var.read(), first, second, int(count), grad, settings))
+        m.assign(first)
+        v.assign(second)
+    else:
+
+        def in_tiles(value: Array, first: Array, second: Array) -> None:
+            for tile in tiles_of(grad.shape, [grad], TILE_BYTES // first.itemsize):
+                key: Any = (*tile, ...)
+                value[key] -= _adam(value[key], first[key], second[key], int(count), grad[key], settings)
+
+        # Nothing is written until all three may be.
+        var.update(lambda value: m.update(lambda first: v.update(lambda second: in_tiles(value, first, second))))
+    step.assign(count)
     return ()
 
 
@@ -119,7 +134,7 @@ def apply_adam_to_rows(
     value, first, second = (handle.extract(lambda array: array[rows]) for handle in (var, m, v))
     summed = add_at(np.zeros_like(first), (positions,), grad.astype(first.dtype, copy=False))
     count = step.read() + 1
-    change, first, second = _adam(value, first, second, int(count), summed, settings)
+    change = _adam(value, first, second, int(count), summed, settings)
     var.update(lambda array: array.__setitem__(rows, array[rows] - change))
     m.update(lambda array: array.__setitem__(rows, first))
     v.update(lambda array: array.__setitem__(rows, second))
