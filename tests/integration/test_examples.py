@@ -66,3 +66,13 @@ def test_the_out_of_core_example_explains_a_bad_option(option, complaint, tmp_pa
     command = [sys.executable, ROOT / "examples" / "out_of_core.py", "--rows=100", option]
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode and complaint in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.timeout(180)
+def test_the_split_model_trains_under_a_limit_that_one_worker_cannot_meet():
+    command = [sys.executable, ROOT / "examples" / "split_model.py"]
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert int(re.findall(r"accuracy (\d+)%", output)[-1]) >= 85
+    assert "spilled 0 bytes" in output
+    alone = subprocess.run([*command, "--workers", "1"], capture_output=True, text=True)
+    assert "ResourceExhaustedError" in alone.stderr

@@ -167,3 +167,18 @@ def test_a_dead_member_is_named_and_the_survivors_go_on_from_a_checkpoint(tmp_pa
         w = eg.Variable(survivors.shard(np.zeros_like(A)))
         eg.checkpoint.restore(tmp_path / "w", {"w": w})
         assert_same(survivors, w @ w.T, A @ A.T)
+
+
+def test_members_may_hold_several_pieces(module_ctx):
+    mesh = eg.Mesh(module_ctx.tasks("worker")[:2], pieces=3)
+    x, w = mesh.shard(A), eg.Variable(mesh.replicate(eg.asarray(A.T, device=T0)))
+    w += 1
+    assert_same(mesh, eg.sort(eg.reshape(x @ w - x.mean(), (-1,)))[::-1], np.sort(A @ (A.T + 1) - A.mean(), None)[::-1])
+
+
+def test_an_array_larger_than_all_the_members_memory_spills(tmp_path):
+    with eg.LocalCluster(workers=2, memory_limit=160 << 20) as cluster, eg.connect(cluster) as context:
+        count = 48 << 20
+        x = eg.reshape(eg.arange(count, dtype=eg.int64, device=eg.Mesh(context.tasks("worker"), pieces=16)), (-1, 1024))
+        assert (x % 4).sum(axis=0)[:4].tolist() == [0, count >> 10, count >> 9, 3 * count >> 10]
+        assert x.max() == count - 1

@@ -35,17 +35,22 @@ class Mesh:
 
     Array code on it is written as for one device, and gives the same values, apart from rounding in sums. A new tensor
     is split if it takes 1 MiB or more. Results stay split, and data moves between members only where an op needs it.
+
+    With several `pieces`, each device stands that often in `members`. Those that are not in use can then spill.
     """
 
-    def __init__(self, members: Iterable[DeviceLike]) -> None:
-        self.members = resolve_devices(members, "a mesh")
-        for member in self.members:
+    def __init__(self, members: Iterable[DeviceLike], *, pieces: int = 1) -> None:
+        devices = resolve_devices(members, "a mesh")
+        if integer(pieces, "pieces") < 1:
+            raise InvalidArgumentError(f"each member holds at least one piece, not {pieces}")
+        self.members = tuple(device for device in devices for _ in range(pieces))
+        for member in devices:
             if member._backend.is_composite or not getattr(member._backend, "runs_every_op", True):
                 raise InvalidArgumentError(
                     f"a mesh's members are ordinary devices of eagerly's own, but {member} is not"
                 )
-        if len(set(self.members)) < len(self.members):
-            raise InvalidArgumentError(f"a device can be a member of a mesh only once: {list(map(str, self.members))}")
+        if len(set(devices)) < len(devices):
+            raise InvalidArgumentError(f"a device can be a member of a mesh only once: {list(map(str, devices))}")
         device = Device(parse_device(LOCAL_TASK)._replace(type="MESH", number=next(_numbers)))
         device._backend = self._backend = MeshBackend(device, self.members)
 

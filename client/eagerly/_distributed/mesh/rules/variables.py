@@ -9,6 +9,7 @@ from eagerly._distributed.mesh.pieces import Form
 from eagerly._runtime.backend import Value
 from eagerly._tensor import Tensor, raw_ops
 from eagerly_core import dtypes
+from eagerly_core.errors import UnimplementedError
 from eagerly_core.library.indexing.advanced_indexing import TENSOR, filled_key
 from eagerly_core.ops.gradient_tools import cast
 
@@ -22,6 +23,8 @@ class _Unassigned(Form):
 
 @rule("VarHandleOp", always=True)
 def _(call: Call) -> Tensor:
+    if call.attrs["shared_name"] and len(set(call.mesh.members)) < call.mesh.size:
+        raise UnimplementedError("a variable cannot have a shared name on a mesh whose members hold several pieces")
     form = _Unassigned(call.outputs[0], None)
     form.attrs = dict(call.given)
     return Tensor(Value(form.spec, call.mesh, ([x._value for x in call.mesh.each(lambda _: call.again())], form)))
