@@ -1,9 +1,11 @@
 """Random tensors, drawn on their device.
 
+`default_rng` gives a generator with NumPy's methods. The rest of this is about the other functions.
+
 With `seed`, an integer or an integer scalar tensor, a call gives the same values every time and on every device,
 and different ones on each member of a parallel device. Without, every call differs, in a traced function too.
 
-The generator is Philox 4x32-10, which is not for cryptography. `seed=s` gives the values of TensorFlow's
+Seeded draws use Philox 4x32-10, which is not for cryptography. `seed=s` gives the values of TensorFlow's
 `stateless_normal` and `stateless_uniform` with the seed `[s, 0]`. Normal values may differ in the last bit between
 kinds of processor.
 """
@@ -16,6 +18,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from eagerly import _math as xp
+from eagerly._generator import Generator, default_rng
 from eagerly._math.arguments import ArrayLike, P, public, run, shape_input
 from eagerly._operands import assignable
 from eagerly._runtime.devices import DeviceLike
@@ -26,7 +29,7 @@ from eagerly_core.library.statistics.random import PHILOX
 from eagerly_core.ops.gradient_tools import is_known, shape_of, size_along, with_shape
 from eagerly_core.specs import broadcast_shapes
 
-__all__ = ["normal", "permutation", "randint", "uniform"]
+__all__ = ["Generator", "default_rng", "normal", "permutation", "randint", "uniform"]
 
 _Seed: TypeAlias = int | Operand | None
 _Sizes: TypeAlias = int | Sequence[int | Tensor] | Tensor

@@ -54,13 +54,17 @@ class Stream(NamedTuple):
     def words(self, count: int) -> Array:
         return self.blocks(np.arange(-(-count // 4), dtype=np.uint64)).ravel()[:count]
 
+    def skipping(self, count: int, dtype: DType, truncated: bool) -> "Stream":
+        """The stream that starts `count` values later, which is a multiple of 4."""
+        return self._replace(counter=self.counter + (64 * count if truncated else count * _width(dtype) // 4))
+
 
 def _width(dtype: DType) -> int:
     """How many words one value takes."""
     return 2 if dtype.itemsize == 8 else 1
 
 
-def _to_unit(words: Array, dtype: DType) -> Array:
+def to_unit(words: Array, dtype: DType) -> Array:
     """Random bits under the sign and exponent of 1.0 give [1, 2)."""
     unsigned = np.dtype(f"u{dtype.itemsize}")
     if _width(dtype) == 2:
@@ -73,7 +77,7 @@ def _to_unit(words: Array, dtype: DType) -> Array:
 
 def _to_normal(words: Array, dtype: DType) -> Array:
     """The Box-Muller transform of each pair along the last axis, in float32 or float64."""
-    units = _to_unit(words, dtypes.float64 if _width(dtype) == 2 else dtypes.float32)
+    units = to_unit(words, dtypes.float64 if _width(dtype) == 2 else dtypes.float32)
     radius = np.sqrt(-2 * np.log(np.maximum(units[..., ::2], 1e-7)))
     angle = (units[..., 1::2] * np.float64(2 * math.pi)).astype(units.dtype, copy=False)
     np.multiply(np.sin(angle), radius, units[..., ::2])
@@ -82,7 +86,7 @@ def _to_normal(words: Array, dtype: DType) -> Array:
 
 
 def uniform(stream: Stream, count: int, dtype: DType) -> Array:
-    return _to_unit(stream.words(count * _width(dtype)), dtype)
+    return to_unit(stream.words(count * _width(dtype)), dtype)
 
 
 def normal(stream: Stream, count: int, dtype: DType) -> Array:
@@ -105,15 +109,27 @@ def truncated_normal(stream: Stream, count: int, dtype: DType) -> Array:
     return values.ravel()[:count]
 
 
+def _uneven(bits: Array, span: int) -> Array:
+    """The positions of bits in the last, incomplete run through a range. They would favour its low end.
+
+    The 32-bit dtypes are drawn only by TensorFlow's ops, which must give TensorFlow's numbers, and so have none.
+    """
+    return np.flatnonzero(bits > 2**64 - 1 - 2**64 % span if bits.itemsize == 8 else [])
+
+
 def integers(stream: Stream, count: int, dtype: DType, low: int, high: int) -> Array:
     bits = stream.words(count * _width(dtype)).view(f"<u{dtype.itemsize}")
-    # The last, incomplete run through the range would favour its low end, so bits that fall there are drawn again.
-    # The 32-bit dtypes are drawn only by TensorFlow's ops, which must give TensorFlow's numbers.
-    while dtype.itemsize == 8 and len(uneven := np.flatnonzero(bits > 2**64 - 1 - 2**64 % (high - low))):
+    while len(uneven := _uneven(bits, high - low)):
         stream = stream._replace(counter=stream.counter + count)
         bits[uneven] = stream.words(2 * len(uneven)).view("<u8")
     values: Array = (bits % (high - low)).astype(dtype) + low
     return values
+
+
+def integers_at_once(stream: Stream, count: int, dtype: DType, low: int, high: int) -> Array | None:
+    """What `integers` gives, or None if it would have to draw some again."""
+    bits = stream.words(count * _width(dtype)).view(f"<u{dtype.itemsize}")
+    return None if len(_uneven(bits, high - low)) else (bits % (high - low)).astype(dtype) + low
 
 
 def permutation(stream: Stream, count: int) -> Array:

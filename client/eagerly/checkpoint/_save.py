@@ -184,7 +184,7 @@ def _parts(name: str, leaf: Any) -> list[tuple[Place, list[Value]]]:
 def _require_no_times(name: str, dtype: dtypes.DType) -> None:
     if dtype in dtypes.TIME:
         raise InvalidArgumentError(
-            f"cannot save {name!r}: {dtype} is a dtype that a checkpoint cannot hold; cast it to int64 with astype"
+            f"cannot save {name!r}: a checkpoint holds no times, and {name!r} is {dtype}; cast it to int64 with astype"
         )
 
 

@@ -22,6 +22,15 @@ PHILOX, _AUTOMATIC = 1, 3
 _KEYED = "key: uint64, counter: uint64, alg: int32"
 _SEEDS = "seed: int = 0; seed2: int = 0"
 _BLOCKS_PER_VALUE = 256
+_STEP = 1 << 16  # How many values of a range are drawn together. It is a multiple of 4, as Philox makes them in fours.
+
+# The ops whose values a mesh draws by ranges.
+STATELESS = {
+    "StatelessRandomUniformV2": philox.uniform,
+    "StatelessRandomNormalV2": philox.normal,
+    "StatelessTruncatedNormalV2": philox.truncated_normal,
+    "StatelessRandomUniformIntV2": None,
+}
 
 
 # The expected values of all samples here are TensorFlow's.
@@ -64,6 +73,24 @@ def _count(shape: Array, runtime: Runtime) -> int:
     return count
 
 
+def _unseeded() -> "np.random.Generator":
+    """Values that nobody can ask for again need not be Philox's, and NumPy's are several times faster."""
+    return np.random.Generator(np.random.SFC64())
+
+
+def _unseeded_uniform(count: int, dtype: DType) -> Array:
+    if dtype.itemsize > 2:
+        return _unseeded().random(count, dtype)
+    return philox.to_unit(_unseeded().integers(1 << 16, size=count, dtype=np.uint16), dtype)  # A cast could round to 1.
+
+
+def _unseeded_normal(count: int, dtype: DType) -> Array:
+    return _unseeded().standard_normal(count, dtype if dtype.itemsize > 2 else np.float32).astype(dtype, copy=False)
+
+
+_UNSEEDED = {"RandomUniform": _unseeded_uniform, "RandomStandardNormal": _unseeded_normal}
+
+
 def _distribution(
     stateful_name: str, stateless_name: str, draw: Callable[[Stream, int, DType], Array], expect: list[float]
 ) -> None:
@@ -78,6 +105,8 @@ def _distribution(
     )
     def stateful(shape: Array, *, seed: int, seed2: int, dtype: DType, runtime: Runtime) -> Array:
         count = _count(shape, runtime)
+        if seed == seed2 == 0 and stateful_name in _UNSEEDED:
+            return _UNSEEDED[stateful_name](count, dtype).reshape(shape)
         stream = runtime.state(_SeededStreams).reserve(stateful_name, seed, seed2, count * _BLOCKS_PER_VALUE)
         return draw(stream, count, dtype).reshape(shape)
 
@@ -131,6 +160,8 @@ def _integers(stream: Stream, count: int, low: Array, high: Array) -> Array:
 )
 def random_integers(shape: Array, low: Array, high: Array, *, seed: int, seed2: int, runtime: Runtime) -> Array:
     count = _count(shape, runtime)
+    if seed == seed2 == 0 and not (low.ndim or high.ndim) and low < high:
+        return _unseeded().integers(low, high, count, low.dtype).reshape(shape)
     stream = runtime.state(_SeededStreams).reserve("RandomUniformInt", seed, seed2, count * _BLOCKS_PER_VALUE)
     return _integers(stream, count, low, high).reshape(shape)
 
@@ -152,6 +183,51 @@ def stateless_integers(
     return _integers(_keyed_stream(key, counter, alg), _count(shape, runtime), low, high).reshape(shape)
 
 
+@op(
+    "_PhiloxRange",
+    f"shape: int64, {_KEYED}, bounds: T -> output: dtype",
+    "T: list(type); of: string; total: int; start: int = 0",
+    shape=lambda shape, *others: shape_in(shape),
+    static=["shape"],
+    differentiable=False,
+    start_attr="start",
+)
+def philox_range(
+    shape: Array,
+    key: Array,
+    counter: Array,
+    alg: Array,
+    bounds: list[Array],
+    *,
+    of: str,
+    total: int,
+    start: int,
+    dtype: DType,
+    runtime: Runtime,
+) -> Array:
+    """The values from position `start` on, among the `total` that the stateless op named `of` gives."""
+    stream, draw, output = _keyed_stream(key, counter, alg), STATELESS[of], np.empty(shape, dtype)
+    flat, stop = output.reshape(-1), start + output.size
+    for first in range(start - start % 4, stop, _STEP):
+        runtime.check_cancelled()
+        count, skipped = min(_STEP, stop - first), max(0, start - first)
+        moved = stream.skipping(first, dtype, truncated=draw is philox.truncated_normal)
+        if draw is not None:
+            values = draw(moved, count, dtype)
+        elif (found := _first_try(moved, count, *bounds)) is not None:
+            values = found
+        else:  # What is drawn again depends on all the others that are.
+            runtime.host.reserve(32 * total)
+            return _integers(stream, total, *bounds)[start:stop].reshape(shape).copy()
+        flat[first + skipped - start : first + count - start] = values[skipped:]
+    return output
+
+
+def _first_try(stream: Stream, count: int, low: Array, high: Array) -> Array | None:
+    _integers(stream, 1, low, high)  # It checks the bounds.
+    return philox.integers_at_once(stream, count, low.dtype, int(low), int(high))
+
+
 def _shuffled(stream: Stream, value: Array) -> Any:
     return value[philox.permutation(stream, len(value))] if value.ndim else value
 
@@ -166,6 +242,8 @@ def _shuffled(stream: Stream, value: Array) -> Any:
     differentiable=False,
 )
 def random_shuffle(value: Array, *, seed: int, seed2: int, runtime: Runtime) -> Any:
+    if seed == seed2 == 0 and value.ndim:
+        return value[_unseeded().permutation(len(value))]
     swaps = len(value) - 1 if value.ndim and value.size else 0
     return _shuffled(runtime.state(_SeededStreams).reserve("RandomShuffle", seed, seed2, -(-swaps // 4)), value)
 

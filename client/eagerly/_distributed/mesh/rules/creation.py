@@ -10,7 +10,6 @@ from eagerly._distributed.mesh.call import Call, rule, zeros
 from eagerly._tensor import Tensor, from_host, raw_ops
 from eagerly_core import dtypes
 from eagerly_core.ops.gradient_tools import cast
-from eagerly_core.ops.registry import all_ops
 
 
 @rule("Shape", "Size", "Rank", "VariableShape")
@@ -90,21 +89,3 @@ def _(call: Call, count: int, repeats: Any) -> Any:
     if type(repeats) is not int or not splits.is_large(call.outputs[0]):
         return None
     return _positions(call, count * repeats) // repeats
-
-
-@rule(*(op.name for op in all_ops() if op.start_attr), always=True)
-def _(call: Call, shape: tuple[int, ...], *others: Any) -> Any:
-    """Each member makes one range of the elements, in their flat order."""
-    mesh = call.mesh
-    split = splits.automatic(call.outputs[0], mesh.size)
-    if split is None or any(x.ndim > 1 or mesh.split_of(x) for x in call.inputs[1:]):
-        return None
-    row = math.prod(shape[split.axis + 1 :])
-    is_first = math.prod(shape[: split.axis]) == 1
-    bounds = [bound * row for bound in split.bounds] if is_first else splits.even(0, math.prod(shape), mesh.size).bounds
-
-    def draw(rank: int, *inputs: Tensor) -> Any:
-        start = call.attrs[call.op.start_attr] + bounds[rank]
-        return call.again((bounds[rank + 1] - bounds[rank],), *inputs, **{call.op.start_attr: start})
-
-    return mesh.laid_out(raw_ops.Reshape(mesh.joined(mesh.each(draw, *call.inputs[1:]), 0), shape), split)
