@@ -61,13 +61,20 @@ linalg.multi_dot([a.T,a,a.T]) linalg.cross(c,c[0]) linalg.matmul(s,s) linalg.mat
 linalg.tensordot(a,a) linalg.trace(c) linalg.vecdot(a,a) linalg.diagonal(c,offset=1) add.reduceat(v,[2,5,5,20])
 maximum.reduceat(a,[0,2,2],1) minimum.reduceat(k,[0,9])
 mean(v>0) std(k.astype(np.uint8)) median(k.astype(np.int8)) gradient(g,np.arange(9),axis=0)
+sum(a,0,where=a>0,initial=2) prod(k,where=k>0) mean(g,1,where=g>0) max(g,0,where=g>0,initial=0) min(k,initial=-1)
+max(a>1,0) std(v+1j*w) var(a,correction=1) median(a,overwrite_input=True) nanmedian(odd[:2]) add(k,k,dtype=float)
+add(a>0,f>0) multiply(a>0,f>0) maximum(a>0,True) minimum(a>0,f>0) fmod(v,-.3) fmod(k-2,2) sinc(k/4) dsplit(c,3)
+maximum.accumulate(v) fmin.accumulate(g,1) logical_or.accumulate(v>1) fmax.reduce(g) add.reduce(k,dtype=float)
+divide(a,f,out=a*0,where=f>0) linspace(v[0],2,5) concatenate((k,k),dtype=float) reshape(c,(10,-1),'F') ravel(a,'F')
+copy(c.T) copy(v.T) copy(a.flatten('F')) copy(a.reshape(3,-1,order='F')) copy(divmod(k,2)[1])
+copy((a>0)*(f>0)) lib.stride_tricks.sliding_window_view(a[::-1,1:].T,3,1) lib.stride_tricks.sliding_window_view(days,2)
 """.split()  # noqa: SIM905
 
 # Each changes its first argument.
 WRITES = """
 add.at(w,k,v) add.at(k,k,1) add.at(a,(k,k),v) add.at(a,k[:9],a*2) subtract.at(a,np.s_[:,[0,0]],1) add.at(v,3,1)
 maximum.at(w,k,v) minimum.at(w,-k,v) maximum.at(a,k[:9],g) minimum.at(a,(k,k),v) maximum.at(v,v<0,-.5)
-copyto(a,g,where=g>0) putmask(a,a>0,f) fill_diagonal(a,7) nan_to_num(g,False)
+copyto(a,g,where=g>0) putmask(a,a>0,f) fill_diagonal(a,7) put_along_axis(a,n,9,1) nan_to_num(g,False)
 """.split()  # noqa: SIM905
 
 

@@ -2,6 +2,14 @@
 
 import numpy as np
 
+from eagerly._distributed.mesh import splits
+
+
+def lower_thresholds(monkeypatch):
+    """Even tiny tensors are then split, blocked and sent in rounds."""
+    for name, size in {"SPLIT_FROM": 24, "BLOCK_BYTES": 40, "SCATTERED_FROM": 48, "ROUND_BYTES": 64}.items():
+        monkeypatch.setattr(splits, name, size)
+
 
 def scatter(mesh, array, rng, axis=None):
     """The array, replicated or split at random bounds, which often leave a piece empty."""

@@ -102,6 +102,8 @@ def binary_function(name: str, op_name: str, *, reflected: bool = False, operato
             (result,) = execute(op, promotion.values(wide))
             return Tensor(result if compares else cast_value(result, dtype))
         except InvalidArgumentError as error:
+            if operator and name == "multiply" and all(getattr(x, "dtype", None) == dtypes.bool_ for x in (x1, x2)):
+                return x1 & x2  # type: ignore[no-any-return]  # NumPy code multiplies masks.
             raise blamed_on(name, error) from error.__cause__
 
     function.__name__ = function.__qualname__ = name
@@ -217,9 +219,8 @@ class Operand(Readable):
 
     @property
     def T(self) -> "Tensor":
-        if self.ndim not in (2, None):
-            raise InvalidArgumentError(f"T needs a matrix, not {self._spec}; use mT or permute_dims")
-        return self._transposed((1, 0))
+        """As in NumPy, it reverses all the axes."""
+        return self._transposed(tuple(range(2 if self.ndim is None else self.ndim))[::-1])
 
     @property
     def mT(self) -> "Tensor":

@@ -85,8 +85,8 @@ def test_numpys_functions_are_differentiated(device, compiled):
 LACKING = [
     np.cbrt,
     lambda x: np.logaddexp2(x, 0),
-    np.sinc,
-    lambda x: np.sum(x, where=M > 0),
+    np.i0,
+    lambda x: np.var(x, where=M > 0),
     lambda x: np.interp(x, [0, 9], [0, 1], period=9),
 ]
 

@@ -2,11 +2,14 @@
 
 import ast
 import re
+import runpy
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
+import eagerly as eg
 from support import ROOT
 
 EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
@@ -76,3 +79,15 @@ def test_the_split_model_trains_under_a_limit_that_one_worker_cannot_meet():
     assert "spilled 0 bytes" in output
     alone = subprocess.run([*command, "--workers", "1"], capture_output=True, text=True)
     assert "ResourceExhaustedError" in alone.stderr
+
+
+def test_the_xarray_example_stays_on_the_mesh_and_prints_what_numpy_finds(ctx):
+    path = ROOT / "examples" / "city_temperatures.py"
+    example = runpy.run_path(str(path))
+    data, mesh = example["load"](), eg.Mesh(ctx.tasks("worker"))
+    found = example["analyse"](data.copy(data=mesh.shard(data.values)))
+    output = subprocess.run([sys.executable, path], capture_output=True, text=True, check=True).stdout
+    for name, expected in example["analyse"](data).items():
+        assert found[name].data.sharding is not None
+        np.testing.assert_allclose(found[name], expected)
+        assert re.search(rf"{name} +{expected[0].item():.2f} +{expected[1].item():.2f}", output)

@@ -1,4 +1,4 @@
-"""scikit-learn, unchanged, on tensors that live on a worker."""
+"""scikit-learn, unchanged, on tensors that live on a worker or on a mesh."""
 
 import numpy as np
 import pytest
@@ -40,6 +40,7 @@ from sklearn.utils._array_api import _fill_diagonal
 from sklearn.utils.estimator_checks import check_array_api_input
 
 import eagerly as eg
+from eagerly._distributed.mesh import splits
 from support import T1, TASKS
 
 pytestmark = [
@@ -225,3 +226,41 @@ def test_data_stays_on_the_worker(estimator, module_ctx):
         result = model.predict(x) if hasattr(model, "predict") else model.transform(x)
     assert str(result.device) == T1
     assert module_ctx.stats()[TASKS[1]]["bytes_sent"] - before < x.size * x.dtype.itemsize / 4
+
+
+@pytest.fixture
+def mesh(module_ctx, monkeypatch):
+    """It splits a column of the data below, and refuses to gather a quarter of that data."""
+    monkeypatch.setattr(splits, "SPLIT_FROM", 12_000)
+    monkeypatch.setattr(splits, "GATHER_LIMIT", 96_000)
+    return eg.Mesh(module_ctx.tasks("worker"))
+
+
+@pytest.mark.parametrize("estimator", [each for each in ESTIMATORS if name_of(each) != "KernelCenterer"], ids=name_of)
+def test_estimator_gives_numpys_answer_and_its_data_stays_split(estimator, mesh, monkeypatch):
+    def fit_and_apply(x, y):
+        model = clone(estimator)
+        model.set_params(**{"random_state": 0} if "random_state" in model.get_params() else {}).fit(x, y)
+        return next(getattr(model, name) for name in ("predict_proba", "predict", "transform") if hasattr(model, name))(
+            x
+        )
+
+    x, y = classification(2000, 24)
+    tensors, fetched = [mesh.shard(x), mesh.shard(y)], []
+    backend = type(tensors[0]._value.backend)
+    with config_context(array_api_dispatch=True), monkeypatch.context() as patch:
+        download = backend.download
+        patch.setattr(backend, "download", lambda self, x: fetched.append(x.spec.nbytes) or download(self, x))
+        found = fit_and_apply(*tensors)
+    assert sum(fetched) < x.nbytes / 4
+    assert (found.device, found.sharding.axis) == (tensors[0].device, 0)
+    np.testing.assert_allclose(found, fit_and_apply(x, y), rtol=1e-5, atol=1e-7)
+
+
+@pytest.mark.parametrize("name", USES)
+def test_tool_gives_numpys_answer_on_a_mesh(name, mesh):
+    x, y = classification(40)
+    with config_context(array_api_dispatch=True):
+        found = USES[name](mesh.shard(x), mesh.shard(y))
+    assert isinstance(found, float) or found.sharding is not None
+    np.testing.assert_allclose(found, USES[name](x, y), rtol=1e-9, atol=1e-12)

@@ -7,9 +7,11 @@ import numpy as np
 
 from eagerly import _math as eg
 from eagerly._math.arguments import tensor, tensors
-from eagerly._numpy.table import FUNCTIONS, array, cast, check, inexact, require, stands_for
+from eagerly._numpy.table import FUNCTIONS, array, cast, check, counting, inexact, lying_along, require, stands_for
 from eagerly._runtime.scope import SCOPE
+from eagerly._tensor import Operand
 from eagerly_core import dtypes
+from eagerly_core.specs import normalize_axis
 
 
 def _verdict(truths: Any) -> Any:
@@ -73,8 +75,30 @@ def _angle(z: Any, deg: bool = False) -> Any:
     return np.degrees(angle) if deg else angle
 
 
+@stands_for(np.sinc)
+def _sinc(x: Any) -> Any:
+    angle = inexact(x) * math.pi
+    return eg.where(angle == 0, 1, eg.sin(angle) / eg.where(angle == 0, 1, angle))
+
+
+@stands_for(np.linspace)
+def _linspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True) -> Any:
+    require(np.ndim(start) == np.ndim(stop) == 0)
+    ends = [each if isinstance(each, int | float) else inexact(each) for each in (start, stop)]
+    return eg.linspace(start, stop, num, endpoint=endpoint, dtype=np.result_type(*ends, 0.0))
+
+
+@stands_for(np.put_along_axis)
+def _put_along_axis(arr: Any, indices: Any, values: Any, axis: int) -> None:
+    require(axis is not None)
+    key = [lying_along(counting(size, array(arr)), at, arr.ndim) for at, size in enumerate(arr.shape)]
+    key[normalize_axis(axis, arr.ndim)] = indices
+    arr[tuple(key)] = values
+
+
 @stands_for(np.copyto)
 def _copyto(dst: Any, src: Any, *, where: Any = True) -> None:
+    require(isinstance(dst, Operand))
     dst[...] = src if where is True else eg.where(where, src, tensor(dst))
 
 

@@ -8,6 +8,7 @@ from eagerly._numpy import (  # noqa: F401
     linear_algebra,
     missing,
     ordering,
+    reductions,
     standard,
     statistics,
     transforms,

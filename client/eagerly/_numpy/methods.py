@@ -26,12 +26,13 @@ def astype(self: Operand, dtype: Any, *, copy: bool = True) -> Tensor:
     return _math.astype(self, dtype, copy=copy)
 
 
-def flatten(self: Operand) -> Tensor:
-    return _math.reshape(self, -1, copy=True)
+def flatten(self: Operand, order: Any = "C") -> Any:
+    return np.reshape(self, -1, order, copy=True)
 
 
-def reshape(self: Operand, *shape: Any) -> Tensor:
-    return _math.reshape(self, shape[0] if len(shape) == 1 else shape)
+def reshape(self: Operand, *shape: Any, order: Any = "C") -> Any:
+    sizes = shape[0] if len(shape) == 1 else shape
+    return _math.reshape(self, sizes) if order == "C" else np.reshape(self, sizes, order)
 
 
 def transpose(self: Operand, *axes: Any) -> Any:
@@ -55,6 +56,7 @@ def tolist(self: Operand) -> Any:
 METHODS: dict[str, Any] = {
     **{name: _method(getattr(np, name)) for name in _LIKE_FUNCTIONS.split()},
     **{method.__name__: method for method in (astype, fill, flatten, reshape, sort, tolist, transpose)},
+    "__divmod__": _method(np.divmod),
     "conj": _method(np.conj),
     "itemsize": property(lambda self: self.dtype.itemsize),
     "real": property(np.real),

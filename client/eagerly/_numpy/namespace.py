@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from eagerly import _math, linalg
+from eagerly._math.arguments import tensor
 from eagerly._math.data_types import API_VERSIONS, _Inspection
-from eagerly._numpy.table import FUNCTIONS, averaged
+from eagerly._numpy.table import FUNCTIONS
 from eagerly._operands import HasValue, holds_tensors
 from eagerly._runtime.scope import SCOPE
 from eagerly._tensor import Tensor
@@ -72,12 +73,14 @@ class _DoubleInspection(_Inspection):
         return super().default_dtypes(device=device) | _DOUBLE
 
 
-def _with_ddof(spread: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    @functools.wraps(spread)
-    def call(x: Any, /, *, ddof: float = 0, **options: Any) -> Tensor:
-        return spread(averaged(x), **{"correction": ddof} | options)
+def _as_in_numpy(name: str) -> Callable[..., Any]:
+    """A reduction that also takes NumPy's parameters, such as `ddof` and `out`."""
 
-    return call
+    @functools.wraps(getattr(_math, name))
+    def reduce(x: Any, /, **options: Any) -> Any:
+        return getattr(np, name)(tensor(x), **options)
+
+    return reduce
 
 
 def _variant(module: types.ModuleType, **changes: Any) -> types.ModuleType:
@@ -93,9 +96,7 @@ def namespace_method(eagerly: types.ModuleType) -> Callable[..., types.ModuleTyp
         **{name: each for name, each in numpys.items() if not hasattr(eagerly, name)},
         lib=np.lib,
         einsum=np.einsum,
-        mean=functools.wraps(_math.mean)(lambda x, /, **options: _math.mean(averaged(x), **options)),
-        std=_with_ddof(_math.std),
-        var=_with_ddof(_math.var),
+        **{name: _as_in_numpy(name) for name in ("all", "any", "mean", "std", "var")},
         asarray=_asarray,
         linalg=_variant(linalg, cholesky=awaited(linalg.cholesky)),
         __array_namespace_info__=_DoubleInspection,

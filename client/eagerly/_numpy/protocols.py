@@ -13,7 +13,7 @@ import numpy as np
 
 from eagerly._distributed.mesh import splits
 from eagerly._numpy.functions import FUNCTIONS
-from eagerly._numpy.table import Lacking
+from eagerly._numpy.table import Lacking, array, cast, require
 from eagerly._numpy.ufuncs import ufunc_method
 from eagerly._operands import blamed_on
 from eagerly._readable import is_recorded
@@ -34,7 +34,17 @@ def array_ufunc(self: Operand, ufunc: np.ufunc, method: str, *inputs: Any, **key
     name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
     if len(outs) == 1:
         keywords["out"] = outs[0]
-    return _call(name, ufunc_method(ufunc, method), getattr(ufunc, method), inputs, keywords, method == "at")
+    ours = ufunc_method(ufunc, method)
+    if ours is not None and method == "__call__" and ufunc.nout == 1 and keywords.keys() & {"where", "dtype"}:
+        ours = functools.partial(_with_options, ours, keywords.get("out"))
+    return _call(name, ours, getattr(ufunc, method), inputs, keywords, method == "at")
+
+
+def _with_options(ours: Callable[..., Any], out: Any, *inputs: Any, dtype: Any = None, where: Any = True) -> Any:
+    """A ufunc's `dtype` is the one to compute in, and `where` leaves the rest of `out` as it is."""
+    require(dtype is None or all(np.can_cast(array(each).dtype, dtype, "same_kind") for each in inputs))
+    result = ours(*(cast(each, dtype) for each in inputs))
+    return result if where is True or out is None else np.where(where, result, out)
 
 
 def array_function(
@@ -42,7 +52,12 @@ def array_function(
 ) -> Any:
     if not all(issubclass(kind, Operand | np.ndarray) for kind in types):
         return NotImplemented
+    keywords = {key: value for key, value in keywords.items() if not _changes_nothing(key, value)}
     return _call(function.__name__, FUNCTIONS.get(function), function, args, keywords, function in _WRITE_TO_FIRST)
+
+
+def _changes_nothing(keyword: str, value: Any) -> bool:
+    return keyword in ("subok", "overwrite_input")
 
 
 def _overrides(kind: type) -> bool:
@@ -121,9 +136,9 @@ def _on_host(
     result = function(*given, **named)
     if recorded and not all(map(_has_no_gradient, nests.flatten(result))):
         raise _lost_gradient(name)
-    for tensor, array in written.values():
-        tensor[...] = array
-    return next((tensor for tensor, array in written.values() if array is result), result)
+    for tensor, copy in written.values():
+        tensor[...] = copy
+    return next((tensor for tensor, copy in written.values() if copy is result), result)
 
 
 def _has_no_gradient(result: Any) -> bool:

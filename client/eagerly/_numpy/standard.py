@@ -8,68 +8,29 @@ import numpy as np
 
 from eagerly import _math as eg
 from eagerly._indexing import sized
-from eagerly._math.arguments import operand, tensor
-from eagerly._numpy.table import FUNCTIONS, along, averaged, cast, read_only, require, stands_for
+from eagerly._math.arguments import integers, operand, tensor
+from eagerly._numpy.table import FUNCTIONS, along, cast, read_only, require, stands_for
 from eagerly._runtime.scope import SCOPE
 from eagerly._tensor import Operand, Tensor
 from eagerly_core import dtypes
 from eagerly_core.specs import normalize_axis
 
-# Reductions
-
-
-def _reduction(ours: Any) -> Callable[..., Any]:
-    return lambda a, axis=None, *, keepdims=False: ours(a, axis=axis, keepdims=keepdims)
-
-
-def _typed_reduction(ours: Any) -> Callable[..., Any]:
-    return lambda a, axis=None, dtype=None, *, keepdims=False: ours(a, axis=axis, dtype=dtype, keepdims=keepdims)
-
-
-def _spread(ours: Any) -> Callable[..., Any]:
-    def spread(a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Any:
-        require(tensor(a).dtype not in dtypes.COMPLEX)
-        return ours(averaged(cast(a, dtype)), axis=axis, correction=ddof, keepdims=keepdims)
-
-    return spread
-
-
-def _scan(ours: Any) -> Callable[..., Any]:
-    def scan(a: Any, axis: int | None = None, dtype: Any = None) -> Any:
-        x, axis = along(a, axis)
-        return ours(x, axis=axis, dtype=dtype)
-
-    return scan
-
-
-for _name in ("max", "min", "all", "any", "argmax", "argmin", "count_nonzero"):
-    stands_for(getattr(np, _name))(_reduction(getattr(eg, _name)))
-FUNCTIONS |= {
-    np.median: _reduction(lambda a, **how: eg.median(averaged(a), **how)),
-    np.amax: FUNCTIONS[np.max],
-    np.amin: FUNCTIONS[np.min],
-    np.ptp: _reduction(lambda a, **how: eg.max(a, **how) - eg.min(a, **how)),
-    np.sum: _typed_reduction(eg.sum),
-    np.prod: _typed_reduction(eg.prod),
-    np.mean: _typed_reduction(lambda a, dtype, **how: eg.mean(averaged(cast(a, dtype)), **how)),
-    np.var: _spread(eg.var),
-    np.std: _spread(eg.std),
-    np.cumsum: _scan(eg.cumulative_sum),
-    np.cumprod: _scan(eg.cumulative_prod),
-}
-
-
 # Shapes
 
 
 @stands_for(np.reshape)
-def _reshape(a: Any, /, shape: Any, *, copy: bool | None = None) -> Tensor:
+def _reshape(a: Any, /, shape: Any, order: str = "C", *, copy: bool | None = None) -> Tensor:
+    require(order in ("C", "F"))
+    if order == "F":
+        return _transpose(eg.reshape(_transpose(a), integers(shape, "a size")[::-1], copy=copy))  # type: ignore[no-any-return]
     return eg.reshape(a, shape, copy=copy)
 
 
 @stands_for(np.ravel)
-def _ravel(a: Any) -> Tensor:
+def _ravel(a: Any, order: str = "C") -> Tensor:
     """Unlike `reshape`, it gives a view only of contiguous elements."""
+    require(order in ("C", "F"))
+    a = _transpose(a) if order == "F" else a
     return eg.reshape(a, -1, copy=None if operand(a)._is_contiguous else True)
 
 
@@ -198,7 +159,7 @@ FUNCTIONS |= {
     np.isrealobj: lambda x: x.dtype not in dtypes.COMPLEX,
     np.result_type: lambda *given: np.result_type(*(x.dtype if isinstance(x, Operand) else x for x in given)),
     np.astype: lambda x, dtype, /, *, copy=True: eg.astype(x, dtype, copy=copy),
-    np.copy: lambda a: eg.asarray(a, copy=True),
+    np.copy: lambda a, order="K": eg.asarray(a, copy=True),
     np.zeros_like: _like(False),
     np.ones_like: _like(True),
     np.empty_like: _like(False),
@@ -213,8 +174,8 @@ FUNCTIONS |= {
     np.meshgrid: eg.meshgrid,
     np.atleast_1d: lambda a: _at_least(1, a),
     np.atleast_2d: lambda a: _at_least(2, a),
-    np.concatenate: lambda arrays, /, axis=0: eg.concat(list(arrays), axis=axis),
-    np.stack: lambda arrays, axis=0: eg.stack(list(arrays), axis=axis),
+    np.concatenate: lambda arrays, /, axis=0, *, dtype=None: cast(eg.concat(list(arrays), axis=axis), dtype),
+    np.stack: lambda arrays, axis=0, *, dtype=None: cast(eg.stack(list(arrays), axis=axis), dtype),
     np.vstack: lambda tup: eg.concat([_at_least(2, each) for each in tup]),
     np.append: lambda arr, values, axis=None: eg.concat([arr, values], axis=axis),
     np.unstack: eg.unstack,
@@ -235,5 +196,6 @@ FUNCTIONS |= {
     np.isin: lambda element, test_elements, *, invert=False: eg.isin(element, test_elements, invert=invert),
     np.bincount: eg.bincount,
     np.hsplit: lambda ary, indices_or_sections: _split(ary, indices_or_sections, min(ary.ndim - 1, 1)),
+    np.dsplit: lambda ary, indices_or_sections: _split(ary, indices_or_sections, 2),
     np.vsplit: lambda ary, indices_or_sections: _split(ary, indices_or_sections),
 }

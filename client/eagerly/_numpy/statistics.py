@@ -40,13 +40,12 @@ def _at_fractions(x: Any, fractions: Any, axes: tuple[int, ...], method: str, sk
         low, high = (cast(each, float) for each in (found, take(rows, cast(eg.ceil(place), dtypes.int64), axis=-1)))
         share, gap = place - eg.floor(place), eg.where(low == high, 0, high - low)
         found = eg.where(share < 0.5, low + gap * share, high - gap * (1 - share))
+        found = eg.where(eg.isinf(gap), low + high, found)
     return eg.where(eg.isnan(rows[..., -1:]), eg.nan, found) if is_float and not skips_nan else found
 
 
 def _quantiles(numpys: Any, whole: int, skips_nan: bool) -> Callable[..., Any]:
-    def quantile(
-        a: Any, q: Any, axis: Any = None, *, overwrite_input: Any = None, method: str = "linear", keepdims: bool = False
-    ) -> Any:
+    def quantile(a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False) -> Any:
         x, asked = array(a), array(q)
         require(method in _METHODS and x.dtype in dtypes.REAL)
         # NumPy's own function checks the arguments, and tells the dtype.

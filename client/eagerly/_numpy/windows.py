@@ -61,7 +61,7 @@ def _pad(a: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any
 
 
 @stands_for(np.lib.stride_tricks.sliding_window_view)
-def _windows(x: Any, window_shape: Any, axis: Any = None, *, subok: bool = False) -> Any:
+def _windows(x: Any, window_shape: Any, axis: Any = None) -> Any:
     x, sizes = array(x), integers(window_shape, "a window's size")
     axes = range(x.ndim) if axis is None else integers(axis, "an axis")
     check(len(sizes) == len(axes), f"window_shape has {len(sizes)} sizes, for {len(axes)} axes")

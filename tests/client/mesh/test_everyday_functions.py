@@ -167,3 +167,11 @@ def test_a_shuffle_keeps_every_row(library, name, mesh):
     library(0).shuffle(x)
     assert x.tolist() != rows
     assert sorted(x.tolist()) == sorted(rows)
+
+
+def test_windows_spill_as_the_array_that_they_view():
+    with eg.LocalCluster(workers=1, memory_limit=200 << 20) as cluster, eg.connect(cluster) as ctx:
+        (task,), count = ctx.tasks("worker"), 3 << 20
+        held = [np.lib.stride_tricks.sliding_window_view(eg.arange(count, device=task) + at, 50) for at in range(9)]
+        assert [each[-1, -1].item() for each in held] == [count - 1 + at for at in range(9)]
+        assert 0 < sum(each["spilled_bytes"] for each in ctx.stats().values()) <= 9 * 8 * count

@@ -62,6 +62,7 @@ PROGRAMS = [
     lambda a: xr.Dataset({"x": a, "y": a**2}).mean("lon").to_dataarray(),
     lambda a: a.astype("float32").fillna(0).mean("time"),
     lambda a: xr.zeros_like(a) + a.isin([0.0]),
+    lambda a: np.mean(a > 0, axis=0) + np.std(a > 0, axis=0) + np.any((a > 1) * (a < 2), axis=0),
     assigned,
 ]
 
