@@ -60,7 +60,8 @@ class Readable(HasValue):
         if self.dtype == dtypes.bool_ and dtype is not None and np.dtype(dtype) == np.intp:
             # This is how pandas reads `iloc[mask]`, and it would pick rows 0 and 1.
             raise TypeError("a bool tensor cannot stand for positions or ints; pass its numpy(), or use astype")
-        return np.array(self._constant().numpy(), dtype, copy=copy)
+        # Where we give a scalar tensor NumPy gives a number, and an array that is made from a number can be written to.
+        return np.array(self._constant().numpy(), dtype, copy=True if copy is None and self.shape == () else copy)
 
     def _constant(self) -> "Readable":
         """The value as of now, for a conversion that other code may make unasked, as `math.sin(x)` does."""

@@ -120,6 +120,9 @@ def test_numpy_writes_to_arrays_and_to_tensors(device):
     array += eg.asarray([1.0, 2.0])
     assert array is alias
     assert array.tolist() == [2, 3]
+    mean = np.asarray(source := np.mean(eg.asarray(array)))
+    mean *= 2
+    assert (mean, source.item()) == (5, 2.5)
     t = eg.zeros((2, 2))
     assert np.add(t, 1, out=t) is t
     np.add.at(t[0], [0, 0], 1)
