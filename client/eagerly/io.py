@@ -1,4 +1,4 @@
-"""Data files, read and written by the device itself: npy, npz, safetensors, CSV and Parquet."""
+"""Data files, read and written by the device itself: npy, npz, safetensors, CSV, Parquet and Zarr."""
 
 import codecs
 import json
@@ -7,9 +7,11 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypedDict, Unpack, overload
 
+from eagerly._distributed import mesh_files
 from eagerly._distributed.mesh.backend import MeshBackend
 from eagerly._distributed.parallel import ParallelDevice
 from eagerly._distributed.table_shares import load_shares
+from eagerly._math.creation import asarray
 from eagerly._runtime import dispatch, nests
 from eagerly._runtime.backend import Backend
 from eagerly._runtime.devices import DeviceLike, as_device
@@ -17,7 +19,7 @@ from eagerly._runtime.scope import SCOPE
 from eagerly._tensor import Operand, Tensor, raw_ops
 from eagerly_core import dtypes
 from eagerly_core.dtypes import DType
-from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError
+from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
 from eagerly_core.formats.casts import exact_array
 from eagerly_core.fs.paths import PathLike, as_text
 from eagerly_core.library.system import data_files
@@ -83,9 +85,9 @@ def load(
 ) -> Tensor | dict[str, Tensor]:
     """An array from a file that the device opens, in about as much memory as the result takes.
 
-    `key` names an array of an npz or safetensors file; a list of keys gives a dict. `rows` is a slice, a range
-    or `(start, stop)`. `columns` are names or positions; a single one gives a vector. The call waits for the
-    shape and dtype, but not for the data.
+    `key` names an array of an npz or safetensors file or a Zarr group; a list of keys gives a dict. `rows` is a
+    slice, a range or `(start, stop)`. `columns` are names or positions; a single one gives a vector. The call waits for
+    the shape and dtype, but not for the data. On a mesh, each member reads its own piece, and the call waits for that.
 
     `format` stands in for the extension. `missing` is the number for a table's empty cells. `delimiter`,
     `decimal`, `header`, `skip_rows`, `skip_footer` and `encoding` settle what a CSV file leaves open.
@@ -114,16 +116,21 @@ def load(
     }
     path, request = as_text(path), {**_request(wanted, options), "selection": selection}
     described = _ask(data_files.describe_file, device, path=path, request=json.dumps(request))
-    tensors = [
-        raw_ops._LoadFile(
-            path=path,
-            request=json.dumps({**request, "keys": [each]}),
-            shape=tuple(array["shape"]),
-            dtype=dtypes.as_dtype(array["dtype"]),
-            device=device,
-        )
-        for each, array in zip(wanted, described["arrays"], strict=True)
-    ]
+    requests = [{**request, "keys": [each]} for each in wanted]
+    if isinstance(mesh := _place(device), MeshBackend):
+        mesh_files.check_shared(mesh, path)
+        tensors = mesh_files.load(mesh, path, requests, described["arrays"])
+    else:
+        tensors = [
+            raw_ops._LoadFile(
+                path=path,
+                request=json.dumps(each),
+                shape=tuple(array["shape"]),
+                dtype=dtypes.as_dtype(array["dtype"]),
+                device=device,
+            )
+            for each, array in zip(requests, described["arrays"], strict=True)
+        ]
     return dict(zip(key, tensors, strict=True)) if isinstance(key, list | tuple) else tensors[0]
 
 
@@ -164,7 +171,13 @@ def load_table(
         raise InvalidArgumentError(f"load_table needs a plain device or a mesh, not {backend.device}")
     members = [backend] if mesh is None else [member._backend for member in mesh.members]
     table = _ask(data_files.describe_table, members[0].device, request=json.dumps({**request, "paths": listed}))
-    shares = load_shares(members, table, request)
+    try:
+        shares = load_shares(members, table, request)
+    except NotFoundError:
+        if mesh is not None:
+            for path, _ in table["files"]:
+                mesh_files.check_shared(mesh, path)
+        raise
     return {name: parts[0] if mesh is None else mesh.joined(parts, 0) for name, parts in shares.items()}
 
 
@@ -177,7 +190,7 @@ def info(path: PathLike, key: str | None = None, device: DeviceLike | None = Non
 
 
 def keys(path: PathLike, device: DeviceLike | None = None, *, format: str | None = None) -> list[str]:
-    """The names of the arrays in an npz or safetensors file. Other formats have none."""
+    """The names of the arrays in an npz or safetensors file, or a Zarr group. Other formats have none."""
     request = json.dumps(_request([], {"format": format}))
     return [key for key in _ask(data_files.describe_file, device, path=as_text(path), request=request)["keys"] if key]
 
@@ -197,7 +210,8 @@ def save(
 ) -> None:
     """Writes a tensor, or a dict of them, from the device that the op is placed on. It is atomic, and waits.
 
-    In a table, a dict's entries are the columns, and `columns` names those of a matrix.
+    In a table, a dict's entries are the columns, and `columns` names those of a matrix. On a mesh, each member writes
+    its own piece, so all must see the same folder or bucket.
     """
     named = isinstance(value, Mapping)
     names = list(value) if named else []
@@ -207,11 +221,29 @@ def save(
         raise InvalidArgumentError(f"columns= must be a list of names, not {columns!r:.200}")
     request = {"format": _request([], {"format": format})["format"], "keys": names, "names": list(columns or ())}
     tensors = [each if _has_tensors(each) else exact_array(each) for each in (value.values() if named else [value])]
-    if _as_parallel(_place(device, tensors)):
+    backend = _place(device, tensors)
+    if isinstance(backend, MeshBackend) and _saved_in_pieces(backend, as_text(path), tensors, request):
+        return
+    if _as_parallel(backend):
         raise InvalidArgumentError(f"every member of a parallel device would write {path}; unpack() and save each")
     done = raw_ops._SaveFile(tensors, path=as_text(path), request=json.dumps(request), device=device)
     if SCOPE.get().tracer is None:
         done.numpy()
+
+
+def _saved_in_pieces(mesh: MeshBackend, path: str, values: Sequence[Any], request: dict[str, Any]) -> bool:
+    """False leaves the save to the first member: if nothing is split, or if no piece's place in the file is known."""
+    from eagerly_core.formats.data_files import format_name
+
+    if not any(isinstance(x, Operand) and x.size and x.sharding and x.sharding.bounds for x in values):
+        return False
+    form, tensors = format_name(path, request["format"]), [asarray(x, device=mesh.device) for x in values]
+    if form == "npz" or (form == "npy" and tensors[0].dtype == dtypes.string):
+        return False
+    if SCOPE.get().tracer is not None:
+        raise FailedPreconditionError("a split tensor cannot be saved inside eg.function; return it, and save it then")
+    mesh_files.save(mesh, path, form, tensors, request)
+    return True
 
 
 def _has_tensors(value: Any) -> bool:
@@ -219,7 +251,7 @@ def _has_tensors(value: Any) -> bool:
 
 
 def _place(device: DeviceLike | None, tensors: Sequence[Any] = ()) -> Backend:
-    values = [tensor._value for tensor in tensors if isinstance(tensor, Tensor)]
+    values = [x._value for x in tensors if isinstance(x, Tensor) or (isinstance(x, Operand) and x.sharding)]
     return dispatch.place(values, None if device is None else as_device(device), SCOPE.get())
 
 
@@ -229,10 +261,12 @@ def _as_parallel(backend: Backend) -> ParallelDevice | None:
 
 
 def _ask(op: Op, device: DeviceLike | None, **attrs: str) -> Any:
-    """Runs an op now, even while a function is being traced. Of a parallel device, the first member answers."""
+    """Runs an op now, even while a function is being traced. Of several members, the first member answers."""
     backend = _place(device)
     while parallel := _as_parallel(backend):
         backend = parallel.members[0]._backend
+    if isinstance(backend, MeshBackend):
+        backend = backend.members[0]._backend
     (answer,) = backend.execute(op, (), tuple(attrs.items()))
     return json.loads(answer.backend.download(answer).tobytes())
 

@@ -1,6 +1,7 @@
 """NumPy's .npy and .npz files. NumPy reads their headers; nothing is ever unpickled."""
 
 import functools
+import io
 import struct
 import zipfile
 from collections.abc import Callable, Mapping
@@ -65,10 +66,23 @@ def _member(reader: Reader, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -
     return _array(label, stream, member.file_size, read)
 
 
-def write_npy(writer: Any, arrays: Mapping[str, Array]) -> None:
+def _only(arrays: Mapping[str, Array]) -> Array:
     (array,) = arrays.values()
     if array.dtype == dtypes.bfloat16:
         raise InvalidArgumentError("NumPy's files have no bfloat16; save it as .safetensors, or cast it to float32")
+    return array
+
+
+def header_for(arrays: Mapping[str, Array]) -> tuple[bytes, list[str]]:
+    """The start of a file whose numbers follow in row-major order, and its one key."""
+    array, header = _only(arrays), io.BytesIO()
+    described = {"descr": npy_format.dtype_to_descr(array.dtype), "fortran_order": False, "shape": array.shape}
+    npy_format.write_array_header_1_0(header, described)
+    return header.getvalue(), list(arrays)
+
+
+def write_npy(writer: Any, arrays: Mapping[str, Array]) -> None:
+    array = _only(arrays)
     if array.dtype == dtypes.string:
         if any(text.endswith(b"\0") for text in array.flat):
             raise InvalidArgumentError("NumPy's files drop zero bytes at the end of a string; save it as .parquet")

@@ -1,16 +1,17 @@
 """Arrays whose elements lie side by side, as in npy, npz and safetensors files."""
 
+import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from eagerly_core import dtypes
 from eagerly_core.dtypes import Array, DType
-from eagerly_core.errors import DataLossError, InvalidArgumentError, UnimplementedError
+from eagerly_core.errors import DataLossError, InvalidArgumentError
 from eagerly_core.formats.casts import cast
-from eagerly_core.formats.source import BLOCK, Source
+from eagerly_core.formats.source import BLOCK, Source, loaded_as
 from eagerly_core.runtime import Runtime
 from eagerly_core.specs import MAX_RANK
 
@@ -27,6 +28,7 @@ class Packed(Source):
     column_major: bool = False
 
     def __post_init__(self) -> None:
+        self.cuts_any_axis = not self.column_major
         if self.stored.hasobject:
             raise InvalidArgumentError(
                 f"{self.label} holds pickled Python objects, which are never loaded; save it with a numeric dtype"
@@ -39,18 +41,27 @@ class Packed(Source):
             )
 
     def dtype(self, columns: Sequence[int] | None) -> DType:
-        if self.stored.kind in "SU":
-            return dtypes.string
-        native = self.stored if self.stored.isnative else self.stored.newbyteorder("=")
-        if native not in dtypes.FAMILIES["data"]:
-            raise UnimplementedError(f"{self.label} holds {self.stored}, which no tensor can; save it as plain numbers")
-        return dtypes.as_dtype(native)
+        return loaded_as(self.label, self.stored)
 
-    def fill(self, start: int, out: Array) -> bool:
-        if self.column_major or out.dtype != self.stored:
-            return False
-        self.read(start * self._row_bytes, out)
-        return True
+    def fill_box(self, box: Sequence[range], out: Array, runtime: Runtime) -> None:
+        """Up to the last axis that is cut, each line of the box is one run of bytes."""
+        box, shape = box or [range(1)], self.shape or (1,)  # A scalar has one row.
+        axis = max((axis for axis, run in enumerate(box) if len(run) < shape[axis]), default=0)
+        width = math.prod(shape[axis + 1 :])
+        step = max(1, BLOCK // self.stored.itemsize)
+        for line, outer in zip(out.reshape(-1, len(box[axis]) * width), itertools.product(*box[:axis]), strict=True):
+            corner = (*outer, box[axis].start)
+            first = int(np.ravel_multi_index(corner, shape[: axis + 1])) * width
+            if out.dtype == self.stored:
+                self.read(first * self.stored.itemsize, line)
+                continue
+            for start in range(0, len(line), step):
+                block = np.empty(len(line[start : start + step]), self.stored)
+                self.read((first + start) * self.stored.itemsize, block)
+                line[start : start + step] = cast(block, out.dtype, functools.partial(self._where, first + start))
+
+    def _where(self, first: int, index: Sequence[int]) -> str:
+        return f"{self.label}, row {(first + index[0]) // math.prod(self.shape[1:])}"
 
     def blocks(
         self, start: int, stop: int, columns: Sequence[int] | None, dtype: DType, runtime: Runtime

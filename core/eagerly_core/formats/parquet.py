@@ -1,6 +1,7 @@
 """Parquet tables, by pyarrow. Only the row groups and columns that were asked for are read."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -177,3 +178,15 @@ def write_parquet(writer: Writer, columns: Mapping[str, Array]) -> None:
     with pq.ParquetWriter(writer, schema, write_page_checksum=True) as tables:
         for start in range(0, len(next(iter(columns.values()))), step):
             tables.write_table(pa.table({name: c[start : start + step] for name, c in columns.items()}, schema))
+
+
+def join_parquet(writer: Writer, readers: Iterable[Reader]) -> None:
+    """Files of one schema as one, a row group at a time."""
+    with contextlib.ExitStack() as stack:
+        tables = None
+        for file in map(pq.ParquetFile, readers):
+            tables = tables or stack.enter_context(
+                pq.ParquetWriter(writer, file.schema_arrow, write_page_checksum=True)
+            )
+            for group in range(file.num_row_groups):
+                tables.write_table(file.read_row_group(group, use_threads=False))

@@ -53,7 +53,8 @@ def _tensor(reader: Reader, start: int, key: str, entry: Any) -> Packed:
     return Packed(label, dtype, shape, last - first, lambda at, out: reader.read_into(start + first + at, out))
 
 
-def write_safetensors(writer: Writer, arrays: Mapping[str, Array]) -> None:
+def header_for(arrays: Mapping[str, Array]) -> tuple[bytes, list[str]]:
+    """The start of the file, and the order in which the arrays follow."""
     keys = sorted(arrays, key=lambda key: -arrays[key].itemsize)  # Widest first keeps every tensor aligned.
     entries, end = {}, 0
     for key in keys:
@@ -66,6 +67,11 @@ def write_safetensors(writer: Writer, arrays: Mapping[str, Array]) -> None:
         end += array.nbytes
     header = json.dumps(entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
-    writer.write(len(header).to_bytes(8, "little") + header)
+    return len(header).to_bytes(8, "little") + header, keys
+
+
+def write_safetensors(writer: Writer, arrays: Mapping[str, Array]) -> None:
+    header, keys = header_for(arrays)
+    writer.write(header)
     for key in keys:
         writer.write(np.ascontiguousarray(arrays[key]))

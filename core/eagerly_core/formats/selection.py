@@ -20,6 +20,8 @@ class Selection(NamedTuple):
     columns: list[int] | None
     shape: tuple[int, ...]
     dtype: DType
+    # A range of each axis, if that says it all and the source can read one.
+    box: list[range] | None
 
 
 def listed(names: Sequence[str]) -> str:
@@ -27,8 +29,11 @@ def listed(names: Sequence[str]) -> str:
     return ", ".join(f"{name!r:.80}" for name in names[:_NAMES_SHOWN]) + more
 
 
-def select(path: str, source: Source, rows: Any, columns: Any, dtype: str | None) -> Selection:
-    """A range is `{"slice": [start, stop, step]}`. One column that is not in a list drops its axis."""
+def select(path: str, source: Source, rows: Any, columns: Any, dtype: str | None, part: Any = None) -> Selection:
+    """A range is `{"slice": [start, stop, step]}`. One column that is not in a list drops its axis.
+
+    `part` is an axis, a start and a stop within the result. Unless the selection has a `box`, the axis must be 0.
+    """
     shape = source.shape
     if len(shape) < (2 if columns is not None else rows is not None):
         raise InvalidArgumentError(f"{path} has the shape {list(shape)}, so it has no {'columns' if shape else 'rows'}")
@@ -45,7 +50,13 @@ def select(path: str, source: Source, rows: Any, columns: Any, dtype: str | None
         shape = (shape[0], *[len(chosen)] * isinstance(columns, list | dict), *shape[2:])
     found = source.dtype(chosen)
     shape = (len(taken), *shape[1:]) if shape else ()
-    return Selection(taken, chosen, shape, found if dtype is None else dtypes.as_dtype(dtype))
+    is_box = source.cuts_any_axis and taken.step == 1 and chosen is None
+    box = [taken, *map(range, shape[1:])][: len(shape)]
+    if part:
+        axis, start, stop = part
+        box[axis] = box[axis][start:stop]
+        taken, shape = box[0], tuple(map(len, box))
+    return Selection(taken, chosen, shape, found if dtype is None else dtypes.as_dtype(dtype), box if is_box else None)
 
 
 def position(path: str, names: Sequence[str] | None, count: int, column: str | int) -> int:
@@ -65,11 +76,14 @@ def position(path: str, names: Sequence[str] | None, count: int, column: str | i
 
 
 def read(path: str, source: Source, selection: Selection, runtime: Runtime) -> Array:
-    rows, columns, shape, dtype = selection
+    rows, columns, shape, dtype, box = selection
     runtime.host.reserve(math.prod(shape) * dtype.itemsize)
     # What is loaded mostly stays and is read often. Shared memory has no huge pages, and a variable cannot own it.
     out = np.empty(shape, dtype)
-    if not out.size or (rows.step == 1 and columns is None and source.fill(rows.start, out)):
+    if not out.size:
+        return out
+    if box is not None:
+        source.fill_box(box, out, runtime)
         return out
     target, done, first = out.reshape(len(rows), -1), 0, rows.start
     for block in source.blocks(rows.start, rows[-1] + 1, columns, dtype, runtime):

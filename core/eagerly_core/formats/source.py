@@ -2,12 +2,14 @@
 
 import abc
 import contextlib
+import importlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+from eagerly_core import dtypes
 from eagerly_core.dtypes import Array, DType
-from eagerly_core.errors import DataLossError, EagerlyError
+from eagerly_core.errors import DataLossError, EagerlyError, UnimplementedError
 from eagerly_core.runtime import Runtime
 
 BLOCK = 4 << 20  # Bytes of a file that are worked on at a time.
@@ -36,6 +38,7 @@ class Source(abc.ABC):
 
     shape: tuple[int, ...]
     names: tuple[str, ...] | None = None
+    cuts_any_axis = False  # Whether it has `fill_box`.
 
     @abc.abstractmethod
     def dtype(self, columns: Sequence[int] | None) -> DType:
@@ -47,9 +50,23 @@ class Source(abc.ABC):
     ) -> Iterator[Array]:
         """These rows, in order, as `dtype`. A scalar has one row."""
 
-    def fill(self, start: int, out: Array) -> bool:
-        """Reads whole rows straight into `out`, if they are stored just so."""
-        return False
+    def fill_box(self, box: Sequence[range], out: Array, runtime: Runtime) -> None:
+        """Reads a range of each axis, and casts it to the dtype of `out`."""
+        raise NotImplementedError
+
+
+def loaded_as(label: str, stored: DType) -> DType:
+    if stored.kind in "SU":
+        return dtypes.string
+    native = stored if stored.isnative else stored.newbyteorder("=")
+    if native not in dtypes.FAMILIES["data"]:
+        raise UnimplementedError(f"{label} holds {stored}, which no tensor can; save it as plain numbers")
+    return dtypes.as_dtype(native)
+
+
+def later(module: str, name: str) -> Callable[..., Any]:
+    """A function of a module whose imports, such as pyarrow, take time and memory that other formats do without."""
+    return lambda *args, **named: getattr(importlib.import_module(f"{__package__}.{module}"), name)(*args, **named)
 
 
 Where: TypeAlias = Callable[[Sequence[int]], str]  # Describes the element at an index, for an error.

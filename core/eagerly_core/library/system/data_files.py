@@ -4,6 +4,7 @@ The formats are imported on first use, so that an idle worker does not pay for t
 """
 
 import contextlib
+import functools
 import json
 from typing import Any
 
@@ -42,12 +43,20 @@ def describe_file(*, path: str, request: str, runtime: Runtime) -> Array:
             found: dict[str, Any] = {"shape": source.shape, "dtype": None, "columns": source.names}
             if "selection" in asked:
                 chosen = selection.select(path, source, **asked["selection"])
-                found.update(shape=chosen.shape, dtype=dtypes.name(chosen.dtype))
+                found.update(shape=chosen.shape, dtype=dtypes.name(chosen.dtype), any_axis=chosen.box is not None)
             else:
                 with contextlib.suppress(InvalidArgumentError, UnimplementedError):
                     found.update(dtype=dtypes.name(source.dtype(None)))
             arrays.append(found)
         return _answer({"keys": list(sources), "arrays": arrays})
+
+
+@op("_MarkOfFile", "-> mark: int64", "path: string", shape=lambda: (), **_ON_FILES)
+def mark_of_file(*, path: str, runtime: Runtime) -> Array:
+    from eagerly_core.formats import data_files
+    from eagerly_core.fs import Files
+
+    return np.array(data_files.mark_of(Files(runtime.host.allowed_paths), path), np.int64)
 
 
 def _stated_shape(*, shape: Shape) -> Shape:
@@ -104,3 +113,21 @@ def save_file(tensors: list[Any], *, path: str, request: str, runtime: Runtime) 
 
     data_files.save(runtime, path, arrays=list(map(np.asarray, tensors)), **json.loads(request))
     return np.array(True)
+
+
+@op(
+    "_SaveTogether",
+    "tensors: T -> answer: uint8",
+    "T: list(type); path: string; request: string",
+    shape=lambda tensors: (None,),
+    **_ON_FILES,
+)
+def save_together(tensors: list[Any], *, path: str, request: str, runtime: Runtime) -> Array:
+    """One `step` of a save that several devices make."""
+    from eagerly_core.formats.joint import JointFile
+
+    asked = json.loads(request)
+    file = JointFile(runtime, path, asked)
+    write = functools.partial(file.write, list(map(np.asarray, tensors)))
+    steps: dict[str, Any] = {"begin": file.begin, "write": write, "commit": file.commit, "abandon": file.abandon}
+    return _answer(steps[asked["step"]](**asked["arguments"]))
