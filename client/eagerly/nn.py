@@ -15,6 +15,7 @@ import numpy as np
 
 from eagerly import _math as xp
 from eagerly import random
+from eagerly._distributed.mesh.pieces import Pieces
 from eagerly._math.arguments import (
     ArrayLike,
     cast,
@@ -230,7 +231,12 @@ def dropout(x: ArrayLike, /, rate: float = 0.5, *, training: bool = True, seed: 
     if not training or rate == 0:
         return unchanged(x)
     scaled = x * float(1 / (1 - rate))
-    drawn = random.uniform(shape_of(raw_ops, scaled), seed=seed, device=scaled.device)
+    mesh = scaled._value.backend
+    if seed is None and isinstance(mesh, Pieces) and (split := mesh.split_of(scaled)):
+        with mesh.unseen():  # Each member draws for the piece that it has, so nothing moves.
+            drawn = mesh.joined(mesh.each(lambda _, piece: random.uniform(piece.shape), scaled), split.axis)
+    else:
+        drawn = random.uniform(shape_of(raw_ops, scaled), seed=seed, device=scaled.device)
     return xp.where(with_shape(raw_ops, drawn, scaled.shape) >= float(rate), scaled, 0)
 
 

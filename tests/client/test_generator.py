@@ -231,3 +231,34 @@ def test_a_member_draws_only_its_piece(mesh, module_ctx):
     assert shuffled.sharding.axis == 0 and not np.array_equal(shuffled.numpy(), first.numpy())
     assert np.array_equal(np.sort(shuffled.numpy()), np.sort(first.numpy()))
     assert abs(kept.numpy().mean() - 0.75) < 0.01
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, eg.function])
+def test_dropout_draws_for_the_pieces_as_they_lie(mesh, module_ctx, wrap):
+    def traffic():
+        module_ctx.sync()
+        return sum(each["bytes_sent"] for each in module_ctx.stats().values())
+
+    @wrap
+    def dropped(x):
+        with eg.GradientTape() as tape:
+            tape.watch(x)
+            y = eg.nn.dropout(x, 0.5)
+        return y, tape.gradient(y, x)
+
+    x = mesh.shard(np.ones((600, 600)), 1)
+    before = traffic()
+    (first, gradient), (second, _) = dropped(x), dropped(x)
+    assert traffic() - before < 100_000
+    assert first.sharding == x.sharding and abs(first.numpy().mean() - 1) < 0.02
+    assert np.array_equal(first.numpy(), gradient.numpy()) and not np.array_equal(first.numpy(), second.numpy())
+
+
+def test_each_turn_of_a_loop_on_a_worker_draws_anew(module_ctx):
+    rng, plain = eg.random.default_rng(0, device=T1), eg.random.default_rng(0)
+
+    @eg.function
+    def total(x):
+        return eg.while_loop(lambda turn, x: turn < 3, lambda turn, x: (turn + 1, x + rng.random()), (0, x))[1]
+
+    assert total(eg.zeros((), dtype=eg.float64, device=T1)).item() == sum(plain.random().item() for _ in range(3))

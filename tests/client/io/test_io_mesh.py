@@ -2,6 +2,8 @@
 """Data files on a mesh, against each format's own library."""
 
 import io
+import os
+import signal
 import sys
 
 import numpy as np
@@ -126,6 +128,25 @@ def test_a_bucket(gcs_bucket, tmp_path, monkeypatch):
             assert_same(mesh, eg.io.load(f"{gcs_bucket}/x.{format}", device=mesh), array)
     assert [path.rpartition(".")[2] for path in eg.io.glob(f"{gcs_bucket}/*")] == sorted(READERS)
     assert eg.io.glob(f"{gcs_bucket}/.*") == []
+
+
+def test_a_member_that_dies_in_a_save_is_named_and_the_old_data_stays(tmp_path, monkeypatch):
+    with eg.LocalCluster(workers=2) as cluster, eg.connect(cluster) as ctx:
+        x, wait = eg.Mesh(ctx.tasks("worker")).shard(TABLE), mesh_files._wait_for_all
+        eg.io.save(tmp_path / "x.zarr", x)
+        before, alive = sorted(tmp_path.rglob("*")), [cluster.pids[ctx.tasks("worker")[0]]]
+
+        def then_kill(answers):
+            results = wait(answers)
+            os.kill(alive.pop(), signal.SIGKILL)
+            return results
+
+        monkeypatch.setattr(mesh_files, "_wait_for_all", then_kill)
+        with pytest.raises(errors.UnavailableError, match="task:0"):
+            eg.io.save(tmp_path / "x.zarr", x + 1)
+        ctx.recover()
+    np.testing.assert_array_equal(READERS["zarr"](tmp_path / "x.zarr"), TABLE)
+    assert sorted(tmp_path.rglob("*")) == before
 
 
 def test_a_piece_that_is_over_the_memory_limit(tmp_path):
