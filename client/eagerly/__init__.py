@@ -12,6 +12,7 @@ from eagerly._autodiff.tape import GradientTape as GradientTape
 from eagerly._autodiff.transforms import grad as grad
 from eagerly._autodiff.transforms import stop_gradient as stop_gradient
 from eagerly._autodiff.transforms import value_and_grad as value_and_grad
+from eagerly._batching import vmap as vmap
 from eagerly._cluster import *  # noqa: F403
 from eagerly._distributed.mesh import Mesh as Mesh
 from eagerly._distributed.parallel import ParallelDevice as ParallelDevice

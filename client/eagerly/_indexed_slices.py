@@ -94,3 +94,12 @@ def concatenate(parts: Sequence[indexed_slices.IndexedSlices]) -> IndexedSlices:
         indices = [raw_ops.Cast(each, DstT=int64, device=device) for each in indices]
     values = raw_ops.ConcatV2([part.values for part in parts], 0, device=device)
     return IndexedSlices(values, raw_ops.ConcatV2(indices, 0, device=device), first.dense_shape)
+
+
+def sparse_shape(leaf: Any) -> tuple[int, ...] | None:
+    """The dense shape, if `leaf` can cross into or out of a trace as its values and indices."""
+    return leaf.dense_shape if type(leaf) is IndexedSlices and isinstance(leaf.dense_shape, tuple) else None
+
+
+def tensors_in(leaf: Any) -> tuple[Any, ...]:
+    return (leaf.values, leaf.indices) if sparse_shape(leaf) else (leaf,)

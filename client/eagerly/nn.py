@@ -29,6 +29,7 @@ from eagerly._math.arguments import (
     tensors,
 )
 from eagerly._math.statistics import standardized
+from eagerly._runtime import nests
 from eagerly._runtime.literals import Constant
 from eagerly._runtime.local import LITERALS
 from eagerly._tensor import Operand, Tensor, raw_ops, unchanged
@@ -40,11 +41,21 @@ from eagerly_core.ops.gradient_tools import reshape_like, shape_of, size_along, 
 from eagerly_core.specs import compatible, format_shape, normalize_axis, spec_of
 
 __all__ = [
-    "attention", "avg_pool2d", "batch_norm", "conv1d", "conv2d", "cross_entropy", "dropout", "gelu", "layer_norm",
-    "log_softmax", "max_pool2d", "relu", "rms_norm", "sigmoid", "silu", "softmax",
+    "attention", "avg_pool2d", "batch_norm", "cast_floats", "conv1d", "conv2d", "cross_entropy", "dropout", "gelu",
+    "layer_norm", "log_softmax", "max_pool2d", "relu", "rms_norm", "sigmoid", "silu", "softmax",
 ]  # fmt: skip
 
 _Pair: TypeAlias = int | Sequence[int]
+
+
+def cast_floats(nest: Any, dtype: Any, /) -> Any:
+    """The nest, with its floating-point tensors and variables cast. Gradients come back in their own dtypes.
+
+    Called on the weights inside a loss, it computes in `eg.bfloat16` while the weights stay `float32`.
+    """
+    return nests.map_leaves(
+        lambda x: xp.astype(x, dtype) if isinstance(x, Operand) and x.dtype in dtypes.FLOAT else x, nest
+    )
 
 
 @public

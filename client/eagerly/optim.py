@@ -13,6 +13,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from eagerly._indexed_slices import IndexedSlices
+from eagerly._optim_tools import Accumulator, clip_by_global_norm, cosine_schedule, linear_schedule
 from eagerly._runtime import composite, nests
 from eagerly._runtime.backend import Backend
 from eagerly._runtime.literals import literal
@@ -23,7 +24,7 @@ from eagerly_core import dtypes
 from eagerly_core.dtypes import DType
 from eagerly_core.errors import FailedPreconditionError, InvalidArgumentError
 
-__all__ = ["SGD", "Adam"]
+__all__ = ["SGD", "Accumulator", "Adam", "clip_by_global_norm", "cosine_schedule", "linear_schedule"]
 
 _SWITCHES = ("nesterov", "lazy")
 _FRACTIONS = ("momentum", "beta1", "beta2")
@@ -298,5 +299,6 @@ def _zeros_beside(variable: Variable, dtype: DType) -> Variable:
 def _as_dicts(nest: Any) -> Any:
     if isinstance(nest, Operand):
         return nest
+    nest = nests.fields(nest) or nest
     items = nest.items() if isinstance(nest, dict) else enumerate(nest)
     return {str(key): _as_dicts(item) for key, item in items}

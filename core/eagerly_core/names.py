@@ -43,6 +43,7 @@ class DeviceName(NamedTuple):
             outer = outer._replace(number=None)
         return outer._replace(**{field: value for field, value in self._asdict().items() if value is not None})
 
+    @functools.lru_cache(maxsize=4096)  # noqa: B019
     def __str__(self) -> str:
         labelled = (("job", self.job), ("replica", self.replica), ("task", self.task), ("device", self.type))
         text = "".join(f"/{label}:{value}" for label, value in labelled if value is not None)

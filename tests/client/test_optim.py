@@ -248,3 +248,35 @@ def test_a_traced_step_follows_settings_that_change_its_ops(device, settings):
     for g in GRADIENTS:
         apply(eg.asarray(g))
     np.testing.assert_allclose(w, sgd_by_hand(GRADIENTS, 0.1, **settings), rtol=1e-12)
+
+
+def test_clipping_scales_all_gradients_by_their_joint_norm(device):
+    sparse = eg.IndexedSlices(np.array([[1.0], [3.0]], np.float32), [1, 1], (2, 1))
+    gradients = {"a": eg.asarray([3.0], dtype=eg.float16), "b": sparse, "c": None}
+    for limit, factor in ((1.0, 0.2), (9.0, 1)):
+        clipped = eg.optim.clip_by_global_norm(gradients, limit)
+        np.testing.assert_allclose(clipped["a"].numpy(), [3 * factor], rtol=1e-3)
+        np.testing.assert_allclose(clipped["b"].numpy(), [[0], [4 * factor]], rtol=1e-6)
+        assert (clipped["a"].dtype, type(clipped["b"]), clipped["c"]) == (eg.float16, eg.IndexedSlices, None)
+
+
+def test_accumulated_gradients_in_bfloat16_are_those_of_the_whole_batch(device):
+    w, x = eg.Variable(np.ones(2, np.float32)), np.arange(8, dtype=np.float32).reshape(4, 2)
+    accumulator = eg.optim.Accumulator({"w": w})
+
+    @eg.function
+    def add(batch):
+        accumulator.add(
+            eg.grad(lambda p: eg.mean(eg.astype(batch, eg.bfloat16) @ eg.nn.cast_floats(p, eg.bfloat16)["w"]))({"w": w})
+        )
+
+    for _ in range(2):
+        for batch in (x[:2], x[2:]):
+            add(batch)
+        np.testing.assert_array_equal(accumulator.take()["w"].numpy(), x.mean(0), strict=True)
+
+
+def test_schedules_warm_up_and_fall():
+    linear, cosine = (make(1.0, 6, warmup=2, end=0.2) for make in (eg.optim.linear_schedule, eg.optim.cosine_schedule))
+    assert [linear(step) for step in range(8)] == pytest.approx([0.5, 1, 1, 0.8, 0.6, 0.4, 0.2, 0.2])
+    assert [cosine(step) for step in (2, 3, 4, 9)] == pytest.approx([1, 0.6 + 0.4 * 0.5**0.5, 0.6, 0.2])

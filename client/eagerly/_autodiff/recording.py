@@ -192,9 +192,13 @@ class _Backward:
     def _add(self, value: Value, term: Any) -> None:
         if type(term) is not Tensor:
             if isinstance(term, indexed_slices.IndexedSlices):
-                self._sparse.setdefault(value, []).append(term)
-                return
+                if not term.values._value.backend.is_batch:
+                    self._sparse.setdefault(value, []).append(term)
+                    return
+                term = concatenate([term])
             term = Tensor(term._value)
+        if (backend := term._value.backend).is_batch:
+            term = Tensor(backend.gradient_for(term._value, value))
         if value.backend.is_composite:
             term = Tensor(dispatch.split_like(term._value, value))
         earlier = self._dense.get(value)

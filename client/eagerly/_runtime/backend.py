@@ -98,6 +98,8 @@ class Backend(abc.ABC):
     is_composite = False
     # Each of its values is one array, which Python may read. A parallel device's has one for each member.
     has_one_value = True
+    # Each of its values stands for one example of a batch, inside `eg.vmap`.
+    is_batch = False
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -174,6 +176,10 @@ class Backend(abc.ABC):
     def split_like(self, value: Value, like: Value) -> Value:
         """`value`, cut into parts as `like` is, if this backend cuts its values and the two have one shape."""
         return value
+
+    def gradient_for(self, term: Value, source: Value) -> Value:
+        """One of this backend's values, as a term of the gradient of a value that may be elsewhere."""
+        return term
 
     def peek(self, value: Value) -> Array | None:
         """The content, if that takes no waiting."""

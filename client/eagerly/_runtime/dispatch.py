@@ -54,6 +54,8 @@ def execute(
 
 def place(inputs: Sequence[Value], device: Device | None, scope: Scope) -> Backend:
     """`device` first, then a variable's own device, then the scope, then the inputs, else home."""
+    if scope.batching and (batch := strongest(inputs)) is not None and batch.is_batch:
+        return batch
     if device is not None:
         return device._backend
     if inputs and inputs[0].spec.dtype is resource:
@@ -84,7 +86,7 @@ def move(value: Value, device: Device) -> Value:
 
 def split_like(value: Value, like: Value) -> Value:
     """`Backend.split_like`, which to tapes is an Identity."""
-    moved = like.backend.split_like(value, like)
+    moved = value if value.backend.is_batch > like.backend.is_batch else like.backend.split_like(value, like)
     return value if moved is value else recorded_copy(value, moved)
 
 

@@ -1,5 +1,7 @@
-"""Lists, tuples and dicts inside one another, and their leaves."""
+"""Lists, tuples, dicts and dataclasses inside one another, and their leaves."""
 
+import copy
+import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -8,11 +10,23 @@ from eagerly_core.errors import InvalidArgumentError
 _NESTS = (list, tuple, dict)
 
 
+def fields(nest: Any) -> dict[str, Any] | None:
+    """Those of a dataclass that is compared by them. One that is compared by identity is a leaf, like other objects."""
+    kind: Any = type(nest)
+    if not hasattr(kind, "__dataclass_fields__") or not kind.__dataclass_params__.eq or hasattr(kind, "_is_leaf"):
+        return None
+    return {field.name: getattr(nest, field.name, None) for field in dataclasses.fields(nest)}
+
+
 def flatten(nest: Any, like: Any = None) -> list[Any]:
     """The leaves, in order. With `like`, what `nest` has in the place of each leaf of `like`."""
     like = nest if like is None else like
     if not isinstance(like, _NESTS):
-        return [nest]
+        if (items := fields(like)) is None:
+            return [nest]
+        if type(nest) is not type(like):
+            raise _mismatch(nest, like)
+        return flatten(fields(nest), items)
     if isinstance(like, dict):
         if not isinstance(nest, dict) or nest.keys() != like.keys():
             raise _mismatch(nest, like)
@@ -33,7 +47,12 @@ def _mismatch(nest: Any, like: Any) -> InvalidArgumentError:
 
 def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
     if not isinstance(nest, _NESTS):
-        return function(nest)
+        if (named := fields(nest)) is None:
+            return function(nest)
+        changed = copy.copy(nest)  # Its `__init__` may check or convert what it is given.
+        for name, item in named.items():
+            object.__setattr__(changed, name, map_leaves(function, item))
+        return changed
     if isinstance(nest, dict):
         return {key: map_leaves(function, item) for key, item in nest.items()}
     items = [map_leaves(function, item) for item in nest]

@@ -62,6 +62,8 @@ class Scope(NamedTuple):
     staging: Staging | None = None
     guard: str = "allow"
     context: DeviceSet | None = None
+    # For each running `eg.vmap`, outermost first: its backend, and the `devices` and `device_name` around it.
+    batching: tuple[tuple[Any, tuple[Device, ...], DeviceName], ...] = ()
     # The generators' blocks that are part of this scope, each with the fields as they were before it.
     applied: tuple[tuple[GeneratorBlock, dict[str, Any]], ...] = ()
 

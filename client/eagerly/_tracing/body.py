@@ -6,10 +6,11 @@ It computes again the forward values that it needs, except those of stateful ops
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from eagerly._autodiff.recording import Recording
+from eagerly._indexed_slices import IndexedSlices, sparse_shape, tensors_in
 from eagerly._runtime import composite, dispatch
 from eagerly._runtime.backend import Value
 from eagerly._runtime.composite import Origin, is_composite
@@ -28,7 +29,7 @@ _ANY_INPUTS = Signature("inputs: T ->", "T: list(type)")
 
 # Takes the gradients of an op's outputs by position, and the positions of the inputs whose gradients are
 # wanted. Gives those by position, and leaves out any that no output depends on.
-Pullback = Callable[[dict[int, Value], list[int]], Mapping[int, Value]]
+Pullback = Callable[[dict[int, Value], list[int]], Mapping[int, Value | IndexedSlices]]
 
 
 def record(
@@ -36,10 +37,12 @@ def record(
 ) -> None:
     """Shows tapes one op from `inputs` to `outputs`."""
 
-    def rule(f: Any, node: Any, *dys: Tensor | None) -> list[Tensor | None]:
-        seeds = {position: _beside(dy._value, outputs[position]) for position, dy in enumerate(dys) if dy is not None}
+    def rule(f: Any, node: Any, *dys: Tensor | None) -> list[Any]:
+        seeds = {
+            position: in_form_of(dy._value, outputs[position]) for position, dy in enumerate(dys) if dy is not None
+        }
         found = pullback(seeds, [position for position, needed in enumerate(node.needed) if needed])
-        return [Tensor(found[position]) if position in found else None for position in range(len(inputs))]
+        return [Tensor(term) if isinstance(term := found.get(at), Value) else term for at in range(len(inputs))]
 
     op = Op(name, _ANY_INPUTS, tuple, None)
     op.gradient(rule)
@@ -49,11 +52,16 @@ def record(
         recorder.record(op, inputs, (), outputs)
 
 
-def _beside(gradient: Value, output: Value) -> Value:
-    """The gradient in the form that the output has: on its custom device or on none, and split as it is."""
-    if gradient.backend is not output.backend and (gradient.backend.is_composite or output.backend.is_composite):
-        gradient = dispatch.move(gradient, output.backend.device)
-    return dispatch.split_like(gradient, output)
+def in_form_of(value: Value, like: Value) -> Value:
+    """`value` on the custom device that `like` is on, or on none, and split as it is. A batch stays one."""
+    backends = value.backend, like.backend
+    if (
+        backends[0] is not backends[1]
+        and any(x.is_composite for x in backends)
+        and not any(x.is_batch for x in backends)
+    ):
+        value = dispatch.move(value, like.backend.device)
+    return dispatch.split_like(value, like)
 
 
 class Body:
@@ -86,7 +94,7 @@ class Body:
         self._layouts = {True: layouts, False: [each and each.changed(remove=Origin.COMBINED) for each in layouts]}
         self.joins_clients = any(entry[0].joins_clients for entry in segment.log)
         self._weak = [position for position, value in enumerate(self.made) if value.weak]
-        self._backward: dict[Any, tuple[Body, list[Value]]] = {}
+        self._backward: dict[Any, Backward] = {}
 
     def function(self, outputs: Sequence[Value]) -> Function:
         inputs = [*composite.parts(self.parameters), *self.inherited, *self.flat_captures]
@@ -129,24 +137,35 @@ class Body:
         placement: Placement | None,
         seeds: dict[int, Value],
         wanted: list[int],
-    ) -> dict[int, Value]:
+    ) -> dict[int, Value | IndexedSlices]:
         positions = {self.inputs[position]: position for position in wanted}
-        backward, sources = self.backward([self.made[position] for position in seeds], list(positions))
-        gradients = backward.call([*arguments, *seeds.values()], saved, placement)
-        return {positions[source]: gradient for source, gradient in zip(sources, gradients, strict=True)}
+        backward = self.backward([self.made[position] for position in seeds], list(positions), seeds.values())
+        gradients = backward([*arguments, *seeds.values()], saved, placement)
+        return {positions[source]: gradient for source, gradient in gradients.items()}
 
-    def backward(self, targets: Sequence[Value], sources: Sequence[Value]) -> tuple["Body", list[Value]]:
-        """The gradient's body, and the sources that it gives results for: those that some target depends on.
-
-        It takes this body's parameters, then a gradient for each target. It inherits what this one saves.
-        """
-        key = (tuple(targets), tuple(sources))
+    def backward(self, targets: Sequence[Value], sources: Sequence[Value], seeds: Iterable[Value]) -> "Backward":
+        """`seeds` are like the gradients that it will be given. Inside `vmap` any of them may be a batch."""
+        batches = [seed if seed.backend.is_batch else None for seed in seeds]
+        levels = [entry[0] for entry in SCOPE.get().batching]
+        key = (tuple(targets), tuple(sources), *levels, *(each and composite.layout_of(each) for each in batches))
         with self.trace.sites.lock:
             if key not in self._backward:
-                self._backward[key] = self._trace_backward(targets, sources)
+                self._backward[key] = self._trace_backward(targets, sources, batches)
             return self._backward[key]
 
-    def _trace_backward(self, targets: Sequence[Value], sources: Sequence[Value]) -> tuple["Body", list[Value]]:
+    def replay(self) -> "Body":
+        """The same code without its effects. It inherits what this one saves."""
+        nodes, inherited = (
+            [node for node in self.segment.nodes if not node.stateful],
+            [*self.inherited, *self.segment.effects],
+        )
+        return Body(
+            self.trace, self.name, Segment(nodes, self.segment.log, []), self.parameters, self.results, inherited
+        )
+
+    def _trace_backward(
+        self, targets: Sequence[Value], sources: Sequence[Value], batches: Sequence[Value | None]
+    ) -> "Backward":
         trace, forward = self.trace, self.segment
         recording = Recording()
         for source in sources:
@@ -154,23 +173,53 @@ class Body:
         for entry in forward.log:
             recording.record(*entry)
 
-        def seed_for(target: Value) -> Value:
+        def seed_for(target: Value, batch: Value | None) -> Value:
+            if batch is not None and composite.layout_of(batch) != composite.layout_of(target):
+                parts = composite.parts([batch])
+                return trace.parameter_like(
+                    batch, [trace.parameter("gradient", x.spec, trace.sites.add(None)) for x in parts]
+                )
             own = map(trace.own, composite.parts([target]))
             flat = [trace.parameter("gradient", x.spec, x.backend) for x in own]  # type: ignore[arg-type]
             layout = composite.layout_of(target)
             return trace.parameter_like(target, flat, layout and layout.changed(add=Origin.PACKED))
 
-        def differentiate() -> dict[Value, Value]:
-            found = zip(sources, recording.gradients(targets, seeds, sources), strict=True)
-            dense = {source: gradient._value for source, gradient in found if gradient is not None}
-            return dict(zip(dense, trace.results(list(dense.values())), strict=True))
+        def differentiate() -> list[Value]:
+            flat: list[Value] = []
+            for source, gradient in zip(sources, recording.gradients(targets, seeds, sources), strict=True):
+                if gradient is not None:
+                    shapes[source] = sparse_shape(gradient)
+                    flat += [each._value for each in tensors_in(gradient)]
+            return trace.results(flat)
 
-        seeds = list(map(seed_for, targets))
+        shapes: dict[Value, Any] = {}
+        seeds = list(map(seed_for, targets, batches))
         # A custom gradient is the user's code too. While the forward code is being traced, that is already observed.
         with contextlib.nullcontext() if current_trace() else observing(trace.guards):
             gradients, added = trace.run(differentiate, devices=CallersDevices())
         repeatable = [node for node in forward.nodes if not node.stateful]
         segment = Segment(repeatable + added.nodes, forward.log + added.log, added.effects)
         parameters, inherited = [*self.parameters, *seeds], [*self.inherited, *forward.effects]
-        body = Body(trace, f"{self.name}_gradient", segment, parameters, list(gradients.values()), inherited)
-        return body, list(gradients)
+        body = Body(trace, f"{self.name}_gradient", segment, parameters, gradients, inherited)
+        return Backward(body, shapes)
+
+
+class Backward(NamedTuple):
+    """A body's gradient. It takes that body's parameters and a gradient for each target, and inherits what it saves."""
+
+    body: Body
+    # The sources that some target depends on, each with its dense shape if its gradient is sparse.
+    sources: dict[Value, Any]
+
+    def __call__(
+        self, arguments: Sequence[Value], inherited: Sequence[Value], placement: Placement | None
+    ) -> dict[Value, Value | IndexedSlices]:
+        flat = iter(self.body.call(arguments, inherited, placement))
+        return {
+            source: IndexedSlices(Tensor(next(flat)), Tensor(next(flat)), shape) if shape else next(flat)
+            for source, shape in self.sources.items()
+        }
+
+
+def dense(gradient: Value | IndexedSlices) -> Value:
+    return gradient if isinstance(gradient, Value) else gradient._value

@@ -5,10 +5,11 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from eagerly import _math as xp
 from eagerly._runtime import composite, dispatch, nests
 from eagerly._runtime.backend import Value
 from eagerly._tensor import Operand, Tensor
-from eagerly._tracing.body import Body, record
+from eagerly._tracing.body import Body, dense, record
 from eagerly._tracing.control_flow import (
     as_predicate,
     check_callable,
@@ -26,6 +27,8 @@ from eagerly._tracing.signature import as_value
 from eagerly._tracing.trace import Segment, Trace, current_trace
 from eagerly_core.dtypes import DType
 
+_SAME_NESTING = "the branches of eg.cond must return the same nesting"
+
 
 def cond(pred: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
     """The result of one of two functions of no arguments, chosen on the worker by the scalar bool `pred`.
@@ -35,6 +38,10 @@ def cond(pred: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> 
     check_callable(if_true=if_true, if_false=if_false)
     if isinstance(pred, bool):
         return if_true() if pred else if_false()
+    if isinstance(pred, Operand) and pred._value.backend.is_batch:  # Some examples may need each branch.
+        first, second = if_true(), if_false()
+        both = zip(nests.flatten(first), matching_leaves(second, first, _SAME_NESTING), strict=True)
+        return nests.pack(first, [a if a is None else xp.where(pred, a, b) for a, b in both])
     trace = current_trace()
     if trace is None:
         return run_once("cond", lambda: cond(pred, if_true, if_false))
@@ -66,15 +73,19 @@ def cond(pred: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> 
 
     def pull_back(seeds: dict[int, Value], wanted: list[int]) -> dict[int, Value]:
         sources = [captures[position] for position in wanted]
-        backward = {body: body.backward([body.results[at] for at in seeds], sources) for body in bodies.values()}
-        reached = {source for _, found in backward.values() for source in found}
+        backward = {
+            body: body.backward([body.results[at] for at in seeds], sources, seeds.values()) for body in bodies.values()
+        }
+        reached = {source for each in backward.values() for source in each.sources}
         connected = {position: captures[position] for position in wanted if captures[position] in reached}
 
         def gradients(body: Body) -> list[Tensor]:
-            gradient, found = backward[body]
             inherited = [pop(histories[value], value)[1] for value in body.segment.effects]
-            values = dict(zip(found, gradient.call(list(seeds.values()), inherited, None), strict=True))
-            return [Tensor(values.get(source) or zeros_like(source)) for source in connected.values()]
+            values = backward[body](list(seeds.values()), inherited, None)
+            return [
+                Tensor(dense(values[source]) if source in values else zeros_like(source))
+                for source in connected.values()
+            ]
 
         chosen = cond(Tensor(predicate), *(functools.partial(gradients, body) for body in bodies.values()))
         return {position: tensor._value for position, tensor in zip(connected, chosen, strict=True)}
@@ -89,7 +100,7 @@ def _branches(outer: Trace, codes: dict[str, Callable[[], Any]]) -> tuple[Any, d
     traces = {attr: Trace(f"{outer.name}_{attr}", outer.sites, outer) for attr in codes}
     runs = [traces[attr].run(functools.partial(_run_and_read, code)) for attr, code in codes.items()]
     (nest, _), (other, _) = runs
-    others = matching_leaves(other, nest, "the branches of eg.cond must return the same nesting")
+    others = matching_leaves(other, nest, _SAME_NESTING)
     pairs = zip(nests.flatten(nest), others, strict=True)
     leaves = [pair for pair in pairs if pair[0] is not None]
     wanted = list(map(_result_dtype, leaves))

@@ -1,11 +1,12 @@
 """One trace of a function, and a call of it."""
 
 import contextlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from eagerly._indexed_slices import IndexedSlices, sparse_shape, tensors_in
 from eagerly._runtime import composite, dispatch, nests
 from eagerly._runtime.backend import Value
 from eagerly._runtime.composite import is_composite
@@ -20,7 +21,19 @@ from eagerly._views import Family
 from eagerly_core.specs import Spec
 
 _MOST_PLACEMENTS = 256
-_TENSOR = object()
+
+
+class _Place:
+    """Where a result goes: a tensor or, given its dense shape, a sparse one."""
+
+    def __init__(self, shape: tuple[int, ...] | None = None) -> None:
+        self._shape = shape
+
+    def filled(self, tensors: Iterator[Tensor]) -> Operand:
+        return next(tensors) if self._shape is None else IndexedSlices(next(tensors), next(tensors), self._shape)
+
+
+_TENSOR = _Place()
 
 
 class Concrete:
@@ -49,8 +62,10 @@ class Concrete:
 
         def run() -> list[Value]:
             returned, written = code(parameters)
-            self._results = nests.map_leaves(lambda leaf: _TENSOR if isinstance(leaf, Operand) else leaf, returned)
-            results = [leaf._value for leaf in nests.flatten(returned) if isinstance(leaf, Operand)]
+            self._results = nests.map_leaves(_place_for, returned)
+            results = [
+                x._value for leaf in nests.flatten(returned) if isinstance(leaf, Operand) for x in tensors_in(leaf)
+            ]
             # What the code wrote comes after its results. Each call stores that in the arguments and captured tensors.
             self._written_arguments = list(written)
             self._written_captures = [storage for storage, _ in trace.written.values()]
@@ -107,7 +122,11 @@ class Concrete:
         if self._results is _TENSOR:
             return Tensor(results[0])
         tensors = map(Tensor, results)
-        return nests.map_leaves(lambda leaf: next(tensors) if leaf is _TENSOR else leaf, self._results)
+        return nests.map_leaves(lambda leaf: leaf.filled(tensors) if type(leaf) is _Place else leaf, self._results)
+
+
+def _place_for(leaf: Any) -> Any:
+    return leaf if not isinstance(leaf, Operand) else _Place(shape) if (shape := sparse_shape(leaf)) else _TENSOR
 
 
 def _storage_of(target: Any) -> object:

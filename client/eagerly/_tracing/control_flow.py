@@ -7,6 +7,8 @@ Pruning removes all of that unless a gradient is taken.
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from eagerly._runtime import composite, dispatch, nests
 from eagerly._runtime.backend import Value
 from eagerly._runtime.literals import literal
@@ -18,8 +20,9 @@ from eagerly._tracing.sites import Site
 from eagerly._tracing.trace import Trace
 from eagerly._variable import Variable
 from eagerly_core import dtypes
-from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.errors import InvalidArgumentError, UnimplementedError
 from eagerly_core.library.control import function_ops
+from eagerly_core.ops.gradient_tools import vector_of, with_shape
 from eagerly_core.specs import Spec, common_shape, compatible
 
 
@@ -37,6 +40,8 @@ def as_predicate(given: Any, what: str) -> Value:
     value = as_value(given)
     if value.spec.dtype != dtypes.bool_ or not compatible(value.spec.shape, ()):
         raise InvalidArgumentError(f"{what} must be a scalar bool, not {value.spec}")
+    if value.backend.is_batch:
+        raise InvalidArgumentError(f"inside eg.vmap, {what} must be the same for all examples; use eg.where or eg.scan")
     first, *others = composite.parts([value])
     if others:
         complaint = literal(f"{what} differs among the members of {value.backend.device}; use eg.where to let it")
@@ -102,3 +107,18 @@ def pop(history: Value, like: Value) -> Sequence[Value]:
 def zeros_like(value: Value) -> Value:
     operand = Variable._of(value) if value.spec.held else Tensor(value)
     return raw_ops.ZerosLike(operand, device=value.backend.device)._value  # type: ignore[no-any-return]
+
+
+def rows_like(value: Value, count: Any) -> Tensor:
+    """Zeros for `count` such values, one after another. It reads only the spec, so `value` may be of any trace."""
+    shape = value.spec.shape
+    if shape is None or None in shape:
+        raise UnimplementedError(
+            f"scan and a loop's second derivative need values whose sizes are known and fixed, not {value.spec}"
+        )
+    # A symbolic value's own device belongs to its trace. The loop will move the zeros to where they are written.
+    device = value.backend.device if value.backend.is_composite else None
+    zeros = raw_ops.Fill(vector_of(raw_ops, [count, *shape]), np.zeros((), value.spec.dtype), device=device)
+    rows: Tensor = with_shape(raw_ops, zeros, (None, *shape))
+    rows._value.weak = value.weak
+    return rows

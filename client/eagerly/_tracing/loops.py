@@ -3,15 +3,19 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from eagerly._autodiff.recording import Recording
+from eagerly._indexed_slices import IndexedSlices
 from eagerly._runtime import composite, dispatch, nests
 from eagerly._runtime.backend import Value
+from eagerly._runtime.composite import Origin
 from eagerly._runtime.literals import literal
-from eagerly._tensor import Tensor, raw_ops
-from eagerly._tracing.body import Body, record
+from eagerly._runtime.scope import SCOPE, scoped
+from eagerly._tensor import Tensor, raw_ops, unchanged
+from eagerly._tracing.body import Body, dense, in_form_of, record
 from eagerly._tracing.control_flow import (
     as_predicate,
     check_callable,
@@ -22,6 +26,7 @@ from eagerly._tracing.control_flow import (
     new_history,
     pop,
     push,
+    rows_like,
     run_beside,
     run_once,
     zeros_like,
@@ -29,11 +34,14 @@ from eagerly._tracing.control_flow import (
 from eagerly._tracing.signature import as_value
 from eagerly._tracing.trace import Trace, current_trace, running_trace
 from eagerly_core import dtypes
-from eagerly_core.errors import InvalidArgumentError, UnimplementedError
+from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.library.control.identity import identity
 from eagerly_core.library.elementwise.unary import cast
 from eagerly_core.ops.floats import WIDER
 from eagerly_core.specs import Spec
+
+# The variables of one iteration, what its effects gave, and the state from which the one before it is recalled.
+_Iteration: TypeAlias = tuple[list[Value], list[Value], list[Value]]
 
 
 def while_loop(cond: Callable[..., Any], body: Callable[..., Any], variables: Any) -> Any:
@@ -87,7 +95,7 @@ class _Loop:
             self._body = self._trace("body", functools.partial(_keeping_splits, step) if attempt else step, specs)
             pairs = enumerate(zip(self._initial, self._body.results, strict=True))
             fitted = [_fitted(first, result, weak, at) for at, (first, result) in pairs]
-            if fitted != self._initial:
+            if fitted != self._initial or (not attempt and any(map(_differ, fitted, self._body.results))):
                 self._start_from(fitted)
                 specs = [value.spec for value in self._flat]
                 continue
@@ -115,8 +123,8 @@ class _Loop:
         results, segment = trace.run(lambda: trace.results(code(parameters)))
         return Body(trace, trace.name, segment, parameters, results)
 
-    def run(self, forward_inputs: Sequence[Value] | None = None) -> list[Value]:
-        """Adds the loop to the graph. A gradient's loop is given the inputs of the loop that it belongs to."""
+    def run(self) -> list[Value]:
+        """Adds the loop to the graph."""
         outer, body, test = self._outer, self._body, self._test
         variables = composite.parts(body.parameters)
         saved = [*variables, *body.segment.effects]
@@ -145,48 +153,131 @@ class _Loop:
         self._count, self._histories = next(flat), [next(flat) for _ in saved]
         # The outer trace logs the pullback, and a cycle between them would keep its captures alive.
         del self._outer
-        if forward_inputs is None:
-            record("while_loop", [*self._initial, *body.captures], outputs, functools.partial(self._pull_back, outputs))
-        else:
-            record("while_loop", [*self._initial, *body.captures, *forward_inputs], outputs, _refuse_second_derivative)
+        record("while_loop", [*self._initial, *body.captures], outputs, functools.partial(self._pull_back, outputs))
         return outputs
 
     def _pull_back(self, outputs: Sequence[Value], seeds: dict[int, Value], wanted: list[int]) -> dict[int, Value]:
-        """A loop back through the iterations, which carries the variables' gradients and sums the captures'."""
-        body, count = self._body, len(self._initial)
-        carried = [at for at, value in enumerate(body.parameters) if value.spec.dtype in dtypes.INEXACT]
-        sources = [body.inputs[at] for at in (*carried, *(at for at in wanted if at >= count))]
-        backward, found = body.backward([body.results[at] for at in carried], sources)
-        summed = [at for at in wanted if at >= count and body.inputs[at] in found]
+        """A loop back through the iterations, which takes the values of each from the histories."""
+        body = self._body
         saved = [*composite.parts(body.parameters), *body.segment.effects]
+        gradients = {
+            at: seeds.get(at) or zeros_like(outputs[at])
+            for at, x in enumerate(outputs)
+            if x.spec.dtype in dtypes.INEXACT
+        }
 
-        def step(values: Sequence[Value]) -> list[Value]:
-            left, histories, gradients = values[0], values[1 : 1 + len(saved)], values[1 + len(saved) :]
+        def recall(_: Value, histories: Sequence[Value]) -> _Iteration:
             popped = list(map(pop, histories, saved))
             flat = (value for _, value in popped)
-            arguments = [composite.unflatten(layout, flat) for layout in self._layouts]
-            terms = dict(
-                zip(found, backward.call([*arguments, *gradients[: len(carried)]], list(flat), None), strict=True)
+            return (
+                [composite.unflatten(layout, flat) for layout in self._layouts],
+                list(flat),
+                [rest for rest, _ in popped],
             )
-            sums = zip(summed, gradients[len(carried) :], strict=True)
-            return [
-                raw_ops.Sub(Tensor(left), 1, device=left.backend.device)._value,
-                *(rest for rest, _ in popped),
-                *(terms.get(body.parameters[at]) or zeros_like(arguments[at]) for at in carried),
-                *(_add_to(total, terms[body.inputs[at]]) for at, total in sums),
+
+        with scoped(recorders=()):
+            found = self._backwards(gradients, wanted, self._histories, recall)
+        inputs, second = [*self._initial, *body.captures, *gradients.values()], self._pull_back_again
+        record("while_loop", inputs, list(found.values()), functools.partial(second, gradients, wanted))
+        return found
+
+    def _backwards(
+        self,
+        gradients: dict[int, Value],
+        wanted: list[int],
+        state: Sequence[Value],
+        recall: Callable[[Value, Sequence[Value]], _Iteration],
+    ) -> dict[int, Value]:
+        """Carries the variables' gradients from the last iteration to the first, and sums those of the captures."""
+        body, count, carried = self._body, len(self._initial), list(gradients)
+        sources = [body.inputs[at] for at in (*carried, *(at for at in wanted if at >= count))]
+        targets = [body.results[at] for at in carried]
+        connected = body.backward(targets, sources, map(in_form_of, gradients.values(), targets)).sources
+        summed = [at for at in wanted if at >= count and body.inputs[at] in connected]
+
+        def step(values: Sequence[Value]) -> list[Value]:
+            left, given = (
+                raw_ops.Sub(Tensor(values[0]), 1, device=values[0].backend.device)._value,
+                values[1 + len(state) :],
+            )
+            arguments, inherited, rest = recall(left, values[1 : 1 + len(state)])
+            seeds = list(map(in_form_of, given, targets))
+            terms = body.backward(targets, sources, seeds)([*arguments, *seeds], inherited, None)
+            passed = [
+                dense(terms[x]) if (x := body.parameters[at]) in terms else zeros_like(arguments[at]) for at in carried
             ]
+            sums = zip(summed, given[len(carried) :], strict=True)
+            return [left, *rest, *passed, *(_add_to(total, terms[body.inputs[at]]) for at, total in sums)]
 
-        def test(values: Sequence[Value]) -> Any:
-            return raw_ops.Greater(Tensor(values[0]), 0, device=values[0].backend.device)
-
-        gradients = [seeds.get(at) or zeros_like(outputs[at]) for at in carried]
         zeros = [zeros_like(body.inputs[at]) for at in summed]
         # Sixteen bits would lose whole terms after a few hundred iterations.
         totals = [_cast(each, WIDER.get(each.spec.dtype, each.spec.dtype)) for each in zeros]
-        initial = [self._count, *self._histories, *gradients, *totals]
-        results = _Loop(test, step, list(map(Tensor, initial))).run([*self._initial, *body.captures])
-        found_dtypes = [each.spec.dtype for each in (*gradients, *zeros)]
-        return dict(zip([*carried, *summed], map(_cast, results[1 + len(saved) :], found_dtypes), strict=True))
+        results = _count_down(step, [self._count, *state, *gradients.values(), *totals])[1 + len(state) :]
+        found_dtypes = [each.spec.dtype for each in (*gradients.values(), *zeros)]
+        return dict(zip([*carried, *summed], map(_cast, results, found_dtypes), strict=True))
+
+    def _pull_back_again(
+        self, gradients: dict[int, Value], first_wanted: list[int], seeds: dict[int, Value], wanted: list[int]
+    ) -> dict[int, Any]:
+        """Histories have no gradient. So this makes the first gradient again, by loops that keep values in tensors."""
+        initial, copies = ([unchanged(Tensor(x))._value for x in each] for each in (self._initial, gradients.values()))
+        inputs, recording = [*initial, *self._body.captures, *copies], Recording()
+        for at in wanted:
+            recording.watch(inputs[at])
+        effects = self._body.segment.effects
+        histories = self._histories[len(self._histories) - len(effects) :]
+        with scoped(recorders=(*SCOPE.get().recorders, recording)):
+            stacks = self._stacked(initial, histories)
+
+            def recall(at: Value, histories: Sequence[Value]) -> _Iteration:
+                popped, rows = list(map(pop, histories, effects)), [Tensor(x)[Tensor(at)]._value for x in stacks]
+                arguments = list(map(in_form_of, rows, self._body.parameters))
+                return arguments, [value for _, value in popped], [rest for rest, _ in popped]
+
+            made = list(
+                self._backwards(dict(zip(gradients, copies, strict=True)), first_wanted, histories, recall).values()
+            )
+        found = recording.gradients([made[at] for at in seeds], list(seeds.values()), [inputs[at] for at in wanted])
+        return {at: gradient._value for at, gradient in zip(wanted, found, strict=True) if gradient is not None}
+
+    def _stacked(self, initial: Sequence[Value], histories: Sequence[Value]) -> list[Value]:
+        """Runs the loop again on what its effects gave, and gives each variable's values before every iteration."""
+        effects, replay, count = self._body.segment.effects, self._body.replay(), len(initial)
+
+        def turn_over(values: Sequence[Value]) -> list[Value]:
+            popped = list(map(pop, values[1:], effects))
+            turned = map(push, values[1 + len(effects) :], (value for _, value in popped))
+            return [(Tensor(values[0]) - 1)._value, *(rest for rest, _ in popped), *turned]
+
+        def step(values: Sequence[Value]) -> list[Value]:
+            variables, stacks = values[1 : 1 + count], list(map(Tensor, values[1 + count : 1 + 2 * count]))
+            for stack, variable in zip(stacks, variables, strict=True):
+                stack[Tensor(self._count) - Tensor(values[0])] = Tensor(variable)
+            popped = list(map(pop, values[1 + 2 * count :], effects))
+            results = replay.call(
+                list(map(in_form_of, variables, replay.parameters)), [value for _, value in popped], None
+            )
+            return [
+                (Tensor(values[0]) - 1)._value,
+                *results,
+                *(x._value for x in stacks),
+                *(rest for rest, _ in popped),
+            ]
+
+        oldest_first = _count_down(turn_over, [self._count, *histories, *map(new_history, histories)])[
+            1 + len(effects) :
+        ]
+        stacks = [rows_like(x, Tensor(self._count))._value for x in self._body.parameters]
+        return _count_down(step, [self._count, *initial, *stacks, *oldest_first])[1 + count : 1 + 2 * count]
+
+
+def _count_down(step: Callable[[Sequence[Value]], list[Value]], initial: Sequence[Value]) -> list[Value]:
+    """A loop that runs while its first variable is above zero."""
+
+    def test(values: Sequence[Value]) -> Any:
+        return raw_ops.Greater(Tensor(values[0]), 0, device=values[0].backend.device)
+
+    return _Loop(test, step, list(map(Tensor, initial))).run()
 
 
 def _fitted(first: Value, result: Value, weak: dict[int, Any], at: int) -> Value:
@@ -196,19 +287,22 @@ def _fitted(first: Value, result: Value, weak: dict[int, Any], at: int) -> Value
     if first.weak and not result.weak and result.spec.dtype in dtypes.INEXACT:
         return dispatch.execute(cast, (first,), (("DstT", result.spec.dtype),))[0]
     check_dtypes(first, result, "a loop variable and what the body returns for it")
-    if first.backend.is_composite and first.backend is not result.backend:
+    can_return = first.backend.has_one_value or first.backend.is_batch or result.backend.is_batch
+    if first.backend is not result.backend and not can_return:
         raise InvalidArgumentError(f"a loop variable starts on {first.backend.device}, so the body must leave it there")
-    if result.backend.is_composite > first.backend.is_composite:
+    if result.backend.is_composite > first.backend.is_composite and not result.backend.is_batch:
         first = dispatch.move(first, result.backend.device)
     return dispatch.split_like(first, result)
 
 
+def _differ(a: Value, b: Value) -> bool:
+    """Whether they are made of parts in different ways."""
+    first, second = (layout and layout.changed(remove=~Origin.COPIED) for layout in map(composite.layout_of, (a, b)))
+    return first != second
+
+
 def _keeping_splits(step: Callable[[Sequence[Value]], list[Value]], variables: Sequence[Value]) -> list[Value]:
     return list(map(dispatch.split_like, step(variables), variables))
-
-
-def _refuse_second_derivative(seeds: dict[int, Value], wanted: list[int]) -> dict[int, Value]:
-    raise UnimplementedError("eg.while_loop has first derivatives only; for higher ones, write a Python loop")
 
 
 def _located(value: Value) -> Value:
@@ -222,6 +316,8 @@ def _cast(value: Value, dtype: dtypes.DType) -> Value:
     return raw_ops.Cast(Tensor(value), DstT=dtype, device=value.backend.device)._value  # type: ignore[no-any-return]
 
 
-def _add_to(total: Value, term: Value) -> Value:
-    term = _cast(term, total.spec.dtype)
-    return raw_ops.AddV2(Tensor(total), Tensor(term), device=term.backend.device)._value  # type: ignore[no-any-return]
+def _add_to(total: Value, term: Value | IndexedSlices) -> Any:
+    if isinstance(term, Value):
+        return raw_ops.AddV2(Tensor(total), Tensor(_cast(term, total.spec.dtype)), device=term.backend.device)._value
+    rows, values = raw_ops.ExpandDims(term.indices, 1, device=term.device), _cast(term.values._value, total.spec.dtype)
+    return raw_ops.TensorScatterAdd(Tensor(total), rows, Tensor(values), device=term.device)._value

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from eagerly._indexed_slices import IndexedSlices
+from eagerly._indexed_slices import IndexedSlices, sparse_shape, tensors_in
 from eagerly._operands import fitted
-from eagerly._runtime import composite, dispatch
+from eagerly._runtime import composite, dispatch, nests
 from eagerly._runtime.backend import Value
 from eagerly._runtime.literals import literal
 from eagerly._tensor import Operand, Tensor
@@ -27,6 +27,7 @@ class TensorSpec:
 
     shape: Shape
     dtype: DType
+    _is_leaf = True
 
     def __init__(self, shape: Any, dtype: Any = dtypes.float32) -> None:
         object.__setattr__(self, "shape", attrs.normalize(shape, "shape"))
@@ -59,6 +60,10 @@ def describe(nest: Any, values: list[Value], pass_variables: bool) -> Any:
         return (kind, *[describe(item, values, pass_variables) for item in nest])
     elif isinstance(nest, dict):
         return (dict, *[(_constant_key(name), describe(item, values, pass_variables)) for name, item in nest.items()])
+    elif shape := sparse_shape(nest):
+        return kind, shape, describe(tensors_in(nest), values, pass_variables)
+    elif (items := nests.fields(nest)) and any(is_parameter(leaf, pass_variables) for leaf in nests.flatten(items)):
+        return kind, describe(items, values, pass_variables)
     elif not is_parameter(nest, pass_variables):
         return _constant_key(nest)
     else:

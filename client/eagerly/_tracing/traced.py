@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from eagerly._indexed_slices import IndexedSlices, sparse_shape, tensors_in
 from eagerly._runtime import composite, nests
 from eagerly._runtime.backend import Value
 from eagerly._runtime.scope import SCOPE, Scope
@@ -105,7 +106,7 @@ class Traced:
     def _parameters(self, args: Any, kwargs: Any, pass_variables: bool) -> list[Any]:
         """The caller's objects that become the graph's parameters, in order."""
         declared = self._input_signature or ()
-        rest = nests.flatten((args[len(declared) :], kwargs))
+        rest = [each for leaf in nests.flatten((args[len(declared) :], kwargs)) for each in tensors_in(leaf)]
         leading = nests.flatten(args[: len(declared)], declared)
         return [*leading, *(leaf for leaf in rest if signature.is_parameter(leaf, pass_variables))]
 
@@ -192,6 +193,8 @@ class Traced:
             def symbolic(leaf: Any) -> Any:
                 if not signature.is_parameter(leaf, pass_variables):
                     return leaf
+                if len(handles) >= len(declared) and (shape := sparse_shape(leaf)):
+                    return IndexedSlices(symbolic(leaf.values), symbolic(leaf.indices), shape)
                 value = parameters[len(handles)]
                 handles.append(Variable._of(value, leaf.name) if type(leaf) is Variable else Tensor(value))
                 return handles[-1]

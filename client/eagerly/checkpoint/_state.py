@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any, NamedTuple
 
-from eagerly._runtime import composite
+from eagerly._runtime import composite, nests
 from eagerly._runtime.backend import Value
 from eagerly._runtime.scope import SCOPE
 from eagerly._tensor import Operand
@@ -55,6 +55,8 @@ def _walk(nest: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], A
     if isinstance(nest, _State):
         optimizer = nest.optimizer  # It may have been given a momentum since its empty state was taken.
         nest = (nest or optimizer.state) | {"settings": {key: Setting(optimizer, key) for key in optimizer._settings}}
+    if type(nest) is not Setting and (named := nests.fields(nest)) is not None:
+        nest = named
     if isinstance(nest, Mapping):
         items = list(nest.items())
     elif isinstance(nest, list | tuple) and not _is_plain_data(nest):
@@ -72,7 +74,7 @@ def _walk(nest: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], A
 
 def _is_plain_data(nest: Any) -> bool:
     """Whether a list is a tensor written out, such as `[[1, 2], [3, 4]]`."""
-    if any(issubclass(kind, Operand | Mapping | _Optimizer) for kind in set(map(type, nest))):
+    if any(issubclass(kind, Operand | Mapping | _Optimizer) or is_dataclass(kind) for kind in set(map(type, nest))):
         return False
     for _ in range(_DEEPEST):
         if type(nest) not in (list, tuple) or not nest:

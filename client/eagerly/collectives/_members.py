@@ -173,6 +173,7 @@ def _leaves(nest: Any) -> list[Any]:
 
 def _sorted(nest: Any) -> Any:
     """Dicts in the order of their keys, since members may have built theirs differently."""
+    nest = nests.fields(nest) or nest
     if isinstance(nest, Mapping):
         return {key: _sorted(nest[key]) for key in sorted(nest, key=repr)}
     return [_sorted(item) for item in nest] if isinstance(nest, list | tuple) else nest
@@ -184,4 +185,12 @@ def _structure(nest: Any) -> str:
 
 def _refilled(nest: Any, results: Any) -> Any:
     filled = nests.map_leaves(lambda leaf: leaf if leaf is None else next(results), _sorted(nest))
-    return nests.pack(nest, nests.flatten(filled, nest))
+    return nests.pack(nest, nests.flatten(filled, _as_given(nest)))
+
+
+def _as_given(nest: Any) -> Any:
+    """As `_sorted`, but in the nest's own order."""
+    nest = nests.fields(nest) or nest
+    if isinstance(nest, Mapping):
+        return {key: _as_given(item) for key, item in nest.items()}
+    return list(map(_as_given, nest)) if isinstance(nest, list | tuple) else nest

@@ -98,7 +98,12 @@ class _Compiler(Scheduler):
         if any(spec.dtype is dtypes.string for spec in node.specs):
             kernel = _with_string_arrays(kernel, node.op.signature.has_one_output)
         if self._timed:
-            kernel = _timed(kernel, node.op.label(node.attrs, node.trace), describe(inputs), self._runtime)
+            kernel = _timed(
+                kernel,
+                node.op.label(node.attrs, node.trace.rpartition("\n")[2].strip()),
+                describe(inputs),
+                self._runtime,
+            )
         elif node.op.in_place and self._engine.holds_ndarrays and node.inputs[0] in dying and _is_settled(node, inputs):
             return _in_place(self._kernel(node), kernel), arguments
         return kernel, arguments

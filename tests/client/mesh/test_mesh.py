@@ -27,6 +27,7 @@ def test_shard_replicate_parts_and_join(mesh):
     assert mesh.shard(x, -1).sharding == (1, (0, 3, 5, 7))
     assert mesh.replicate(x).sharding.axis is None
     assert eg.asarray(A).sharding is None
+    assert x.device == mesh != eg.Mesh(mesh.members)
     assert [str(part.device) for part in mesh.parts(x)] == [T0, T1, T2]
     for each in (
         x,

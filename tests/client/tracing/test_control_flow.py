@@ -201,13 +201,14 @@ def test_a_cond_has_second_derivatives(device):
     assert [second(eg.asarray(x)).item() for x in (2.0, -1.0)] == [24, 2]
 
 
-def test_a_loops_second_derivative_is_refused_by_name():
+def test_a_loop_has_two_derivatives():
     def power(x):
         return eg.while_loop(lambda i, y: i < 2, lambda i, y: (i + 1, y * y), (0, x))[1]
 
     assert eg.grad(power)(eg.asarray(2.0)).item() == 32
-    with pytest.raises(UnimplementedError, match="first derivatives only"):
-        eg.grad(eg.grad(power))(eg.asarray(2.0))
+    assert eg.grad(eg.grad(power))(eg.asarray(2.0)).item() == 48
+    with pytest.raises(UnimplementedError, match="second derivative"):
+        eg.grad(eg.grad(eg.grad(power)))(eg.asarray(2.0))
 
 
 def test_a_loop_with_no_gradient_keeps_no_history():

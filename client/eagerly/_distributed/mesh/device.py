@@ -60,6 +60,13 @@ class Mesh:
     def __repr__(self) -> str:
         return f"Mesh({list(map(str, self.members))})"
 
+    def __eq__(self, other: object) -> bool:
+        """It also equals the `device` of its tensors."""
+        return other is self or other is self._backend.device
+
+    def __hash__(self) -> int:
+        return hash(self._backend.device)
+
     def _as_device(self) -> Device:
         return self._backend.device
 

@@ -211,7 +211,9 @@ def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
         may_repeat = any(each.dtype != dtypes.bool_ and each.shape != () for each in indices)
         return unbroadcast(f, where_kept(f, picked, read_back) if may_repeat else picked, value)
 
-    return [lambda: f._IndexUpdate(dy, 0, indices, key=key), by_value]
+    # The read goes first, so that the write can be in place.
+    dvalue = by_value() if node.needed[1] else None
+    return [lambda: f._IndexUpdate(dy, 0, indices, key=key), dvalue]
 
 
 def _grid_shapes(x: Spec, *, N: int) -> list[Shape]:

@@ -1,5 +1,6 @@
 """Indexing by tensors. Every form of it becomes `take` or `put`: coordinates for the first axes."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -80,10 +81,24 @@ def take(mesh: Pieces, x: Tensor, coordinates: Sequence[Tensor]) -> Tensor:
     return y if picked else raw_ops.Reshape(y, x.shape[count:])
 
 
+def _put_here(add: bool, rank: int, x: Tensor, value: Tensor, *coordinates: Tensor) -> Any:
+    if add:
+        return raw_ops.TensorScatterAdd(
+            x, xp.stack([xp.astype(each, dtypes.int64) for each in coordinates], axis=-1), value
+        )
+    return raw_ops._IndexUpdate(x, value, coordinates, key=format_key([TENSOR] * len(coordinates)))
+
+
 def put(mesh: Pieces, x: Tensor, coordinates: Sequence[Tensor], value: Tensor, how: str = "assign") -> Tensor:
     """`x` after `x[*coordinates] = value`, or after "add", "maximum" or "minimum" for each position named."""
     count, held, picked = len(coordinates), mesh.split_of(x), _picked_shape(coordinates)
     rest = x.shape[count:]
+    if (
+        held is not None and held.axis >= count and how in ("assign", "add")
+    ):  # Each member has a part of every position.
+        value = mesh.laid_out(_stretched(value, picked + rest), held._replace(axis=held.axis - count + len(picked)))
+        whole = [mesh.laid_out(_stretched(each, picked), None) for each in coordinates]
+        return mesh.joined(mesh.each(functools.partial(_put_here, how == "add"), x, value, *whole), held.axis)
     x, split = mesh.split_along(
         x, held.axis if held and held.axis < count else splits.best_axis(x.shape[:count], mesh.size)
     )
