@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import json
 import re
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -11,8 +12,11 @@ import numpy as np
 
 from eagerly._autodiff.custom_gradient import checked_terms
 from eagerly._autodiff.transforms import or_zeros
+from eagerly._runtime import nests
+from eagerly._runtime.backend import Device
+from eagerly._runtime.scope import current_context
 from eagerly._tensor import Operand, raw_ops
-from eagerly_core import dtypes
+from eagerly_core import dtypes, pickled
 from eagerly_core.dtypes import DType
 from eagerly_core.errors import EagerlyError, InvalidArgumentError, as_error
 from eagerly_core.ops import attrs as attr_kinds
@@ -48,6 +52,8 @@ def register_op(
     `name` is in CamelCase, and the op is also `eg.raw_ops.NAME`. Each attr has a default, or is annotated as int,
     float, bool or str. `shape` also gets the attrs that it names. The function must return the shape and dtype that
     were declared, and must not change a result afterwards.
+
+    A function from a script or a notebook, or one made inside another, is sent to the workers that allow code.
     """
     if not isinstance(name, str) or not re.fullmatch("[A-Z][A-Za-z0-9_]*", name):
         raise InvalidArgumentError(f'an op\'s name is in CamelCase, as in @eg.register_op("MyOp"), not {name!r:.80}')
@@ -56,9 +62,15 @@ def register_op(
         new = _UserOp(name, function, shape, dtype, stateful)
         if gradient is not None:
             new.gradient(_gradient_rule(new, gradient))
+        # A notebook's cell may be run again.
+        if (old := registry.find(name)) is not None and old.kernel.__module__ == function.__module__ == "__main__":
+            registry.unregister(old)
         registry.register(new)
         # An edited module registers the name anew.
         vars(raw_ops).pop(name, None)
+        if function.__module__ == "__main__" or "<locals>" in function.__qualname__:  # No worker can import it.
+            make = functools.partial(_UserOp, name, function, shape, dtype, stateful)
+            vars(raw_ops)[name] = functools.partial(_call_with_code, getattr(raw_ops, name), make, new.origin)
 
         @functools.wraps(function)
         def call(*inputs: Any, **keywords: Any) -> Any:
@@ -67,6 +79,13 @@ def register_op(
         return call
 
     return decorate
+
+
+def _call_with_code(call: Callable[..., Any], make: Any, origin: str, /, *inputs: Any, **keywords: Any) -> Any:
+    """It is pickled at each call, because the values that it uses may have changed."""
+    if current_context() is not None:
+        keywords[pickled.CODE] = pickled.dumps(make, origin)
+    return call(*inputs, **keywords)
 
 
 def register_gradient(name: str) -> Callable[[Function], Function]:
@@ -111,7 +130,7 @@ def _weak_scalars(inputs: Sequence[Any]) -> Sequence[Any]:
 def _attrs_named_by(function: Callable[..., Any], signature: Signature) -> list[str]:
     parameters = inspect.signature(function).parameters
     takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    implied = {arg.type_attr for arg in (*signature.inputs, *signature.outputs)}
+    implied = {arg.type_attr for arg in (*signature.inputs, *signature.outputs)} | {pickled.CODE}
     return [name for name in signature.attrs if name in parameters or (takes_all and name not in implied)]
 
 
@@ -125,6 +144,7 @@ class _UserSignature(Signature):
         for attr in attrs:
             if self.attrs.setdefault(attr.name, attr) is not attr or attr.name in _RESERVED:
                 raise InvalidArgumentError(f"an attr cannot be named {attr.name!r}")
+        self.attrs[pickled.CODE] = Attr(pickled.CODE, "string", "")
         if not inputs and any(rule is None for rule in dtype_rules):
             raise InvalidArgumentError("an op with no inputs needs a dtype=")
         self._dtype_rules = [
@@ -162,7 +182,7 @@ class _UserOp(Op):
         inputs = [each.name for each in parameters if each.kind is not each.KEYWORD_ONLY]
         attrs = [_attr(each) for each in parameters if each.kind is each.KEYWORD_ONLY]
         signature = _UserSignature(inputs, dtype if isinstance(dtype, list | tuple) else [dtype], attrs)
-        self._function, self._shape = function, shape
+        self._function, self._shape, self.origin = function, shape, pickled.origin_of(function)
         self._function_attrs = [attr.name for attr in attrs]
         self._shape_attrs = _attrs_named_by(shape, signature) if callable(shape) else []
 
@@ -236,3 +256,27 @@ def _read_only(array: Any) -> Any:
     view = dtypes.for_users(np.asarray(array)).view()
     view.flags.writeable = False
     return view
+
+
+def run_on_arrays(function: Callable[..., Any], arguments: Sequence[Any], device: Device) -> Callable[[], Any]:
+    """Starts `function` on a device, with tensors as NumPy arrays. The result waits for its nest of tensors."""
+    tensors = [each for each in arguments if isinstance(each, Operand)]
+    others = {at: each for at, each in enumerate(arguments) if not isinstance(each, Operand)}
+    code = np.frombuffer(pickled.dumps(functools.partial(_on_arrays, function, others)).encode(), np.uint8)
+    held, description = raw_ops._RunPickled(code, tensors, device=device)
+
+    def take(leaf: str) -> Any:
+        at, number, *shape = map(int, leaf.split())
+        return raw_ops._TakeResult(held, at=at, dtype=dtypes.from_number(number), shape=shape)
+
+    return lambda: nests.map_leaves(take, json.loads(description.numpy().tobytes()))
+
+
+def _on_arrays(function: Callable[..., Any], others: dict[int, Any], *arrays: Any) -> tuple[list[Any], str]:
+    """The flat results, and JSON for their nest, with the position, dtype and shape of each."""
+    # They are copies, since a function that is written for NumPy may write to its input.
+    given = iter([np.array(dtypes.for_users(np.asarray(each))) for each in arrays])
+    returned = function(*(others[at] if at in others else next(given) for at in range(len(arrays) + len(others))))
+    results = [dtypes.to_array(each) for each in nests.flatten(returned)]
+    leaves = [" ".join(map(str, (at, dtypes.NUMBERS[x.dtype], *x.shape))) for at, x in enumerate(results)]
+    return results, json.dumps(nests.pack(returned, leaves))

@@ -1,11 +1,12 @@
 """The ops by which a client defines a function on a task, and calls it there."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from eagerly_core import dtypes
+from eagerly_core import dtypes, pickled
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import EagerlyError, InvalidArgumentError
 from eagerly_core.graph import function_def, optimizers, plan
@@ -34,7 +35,9 @@ class _Defined:
             caller.runtime = None
 
     def _compile(self, timed: bool) -> Any:
-        function = optimizers.optimize(function_def.deserialize(self._library))
+        function = optimizers.optimize(
+            function_def.deserialize(self._library, functools.partial(pickled.find_op, self._caller))
+        )
         return self._plans.setdefault(timed, plan.compile_plan(function, self._caller, timed))
 
 

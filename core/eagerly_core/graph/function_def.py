@@ -6,7 +6,7 @@ What a FunctionDef has no field for goes in attrs that start with `_`, which Ten
 import contextlib
 import hashlib
 import heapq
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from google.protobuf.message import DecodeError
@@ -24,6 +24,9 @@ from eagerly_core.specs import Spec, common_shape
 from eagerly_protos.v1.graph_pb2 import AttrValue, FunctionDef, FunctionDefLibrary, NodeDef, OpDef
 
 _TRACE, _SHAPE, _HELD_DTYPE, _HELD_SHAPE = "_trace", "_output_shapes", "_held_dtype", "_held_shape"
+
+# From an op's name and attrs, for ops that bring their own definition.
+FindOp = Callable[[str, Mapping[str, Any]], registry.Op | None]
 
 
 def write(function: Function, traces: bool = True) -> FunctionDefLibrary:
@@ -117,13 +120,13 @@ def parse(data: bytes) -> FunctionDefLibrary:
     raise InvalidArgumentError(f"these {len(data)} bytes are neither a FunctionDef nor a FunctionDefLibrary")
 
 
-def deserialize(data: bytes) -> Function:
-    return read(parse(data))
+def deserialize(data: bytes, find_op: FindOp | None = None) -> Function:
+    return read(parse(data), find_op=find_op)
 
 
-def read(library: FunctionDefLibrary, name: str | None = None) -> Function:
+def read(library: FunctionDefLibrary, name: str | None = None, find_op: FindOp | None = None) -> Function:
     """One function of a library, by default the first. Its callees and gradient functions come with it."""
-    reader = Reader(library.function)
+    reader = Reader(library.function, find_op)
     function = reader.read(FunctionRef(name or library.function[0].signature.name))
     gradients = {pair.function_name: pair.gradient_func for pair in library.gradient}
     while waiting := [each for each in reader.functions.values() if each.name in gradients and not each.gradient]:
@@ -153,7 +156,8 @@ def attach_gradient(function: Function, gradient: Function) -> None:
 class Reader:
     """Checks FunctionDefs and makes functions of them, each when it is first asked for."""
 
-    def __init__(self, definitions: Iterable[FunctionDef]) -> None:
+    def __init__(self, definitions: Iterable[FunctionDef], find_op: FindOp | None = None) -> None:
+        self._find_op = find_op
         known: dict[str, FunctionDef] = {}
         for each in definitions:
             if known.setdefault(each.signature.name, each) != each:
@@ -222,7 +226,8 @@ class Reader:
             specs = call_specs("Call", inputs, functions)
             node = ir.make_call(proto.name, "Call", inputs, functions, specs, **fields)
             return node, [f"{name}:0" for name in called.output_names]
-        node = ir.make_node(proto.name, self.lookup(proto.op), inputs, attrs, **fields)
+        op = (self._find_op and self._find_op(proto.op, attrs)) or self.lookup(proto.op)
+        node = ir.make_node(proto.name, op, inputs, attrs, **fields)
         references = {name: value for name, value in node.attrs.items() if isinstance(value, FunctionRef)}
         if references:
             node.functions = {name: self.read(reference, callers) for name, reference in references.items()}

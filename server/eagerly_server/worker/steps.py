@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from eagerly_core import built_in  # noqa: F401
+from eagerly_core import built_in, pickled  # noqa: F401
 from eagerly_core.errors import EagerlyError, InvalidArgumentError, NotFoundError, as_error, from_status, to_status
 from eagerly_core.large_outputs import is_large, within_limit
 from eagerly_core.ops import attrs as attr_kinds
-from eagerly_core.ops import registry
 from eagerly_core.ops.registry import Kernel, Op
 from eagerly_core.ops.signature import LONGEST_LIST, MOST_INPUTS
 from eagerly_core.runtime import Runtime
@@ -54,15 +53,15 @@ class Step:
             self.kernel = _failing(to_status(as_error(exception)))
 
     def _bind(self, template: Template, runtime: Runtime) -> Kernel:
-        op = registry.find(template.op)
+        given = {name: attr_kinds.from_proto(value) for name, value in template.attrs.items()}
+        op = pickled.find_op(runtime, template.op, given)
         if op is None:
             raise NotFoundError(
                 f"this worker has no op named {self.name!r}; start it with --plugin, or send the op's module with "
                 "ctx.upload_module"
             )
         signature = op.signature
-        given = ((name, attr_kinds.from_proto(value)) for name, value in template.attrs.items())
-        attrs = signature.complete(given, None)
+        attrs = signature.complete(given.items(), None)
         counts = [sum(len(arg.dtypes_under(attrs)) for arg in args) for args in (signature.inputs, signature.outputs)]
         if counts != [self.inputs, self.outputs]:
             raise InvalidArgumentError(f"{op.name} takes {counts[0]} inputs and gives {counts[1]} outputs")

@@ -199,8 +199,12 @@ def test_a_bad_module_is_refused(ctx, tmp_path, file, source, error, complaint):
         ctx.upload_module(tmp_path / file)
 
 
+def importable(x):
+    return x
+
+
 def test_a_worker_without_the_op_says_how_to_send_it(ctx, name):
-    only_here = eg.register_op(name)(lambda x: x)
+    only_here = eg.register_op(name)(importable)
     with pytest.raises(NotFoundError, match=f"{name}.*upload_module"):
         only_here(eg.asarray(X, device=T0)).numpy()
 

@@ -7,8 +7,10 @@ from typing import Any
 from eagerly._distributed.mesh import splits
 from eagerly._distributed.mesh.backend import MeshBackend
 from eagerly._distributed.parallel import resolve_devices
+from eagerly._extend.user_ops import run_on_arrays
 from eagerly._math.arguments import integer
 from eagerly._math.creation import asarray
+from eagerly._readable import is_recorded
 from eagerly._runtime import dispatch, nests
 from eagerly._runtime.backend import Device, Value
 from eagerly._runtime.composite import Split
@@ -17,8 +19,9 @@ from eagerly._runtime.literals import literal
 from eagerly._runtime.local import LITERALS
 from eagerly._runtime.scope import SCOPE, scoped
 from eagerly._tensor import Operand, Tensor, raw_ops
+from eagerly._tracing.control_flow import run_once
 from eagerly_core import dtypes
-from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.errors import EagerlyError, InvalidArgumentError
 from eagerly_core.library.arranging.joining import concat
 from eagerly_core.library.control.identity import identity
 from eagerly_core.names import LOCAL_TASK, parse_device
@@ -119,17 +122,21 @@ class Mesh:
     def map(self, function: Callable[..., Any], /, *tensors: Any) -> Any:
         """`function` on each member's pieces, with its results joined along the first tensor's split axis.
 
-        It runs in the client, once for each member and in that member's scope. A later tensor that is split along an
-        axis of the same length is first cut at the same bounds. Anything else is passed as it is.
+        A later tensor that is split along an axis of the same length is first cut at the same bounds. Anything else is
+        passed as it is. Array code is traced for each member, and so has gradients. Code that cannot be, such as a call
+        of SciPy, is sent to the members, which must allow code, and gets NumPy arrays there.
         """
         split = self._backend.split_of(tensors[0]._value) if tensors and isinstance(tensors[0], Operand) else None
         if split is None:
             raise InvalidArgumentError("map needs a first tensor that is split over this mesh; see Mesh.shard")
         columns = [self._pieces_beside(each, split) for each in tensors]
-        results = []
-        for member, *pieces in zip(self.members, *columns, strict=True):
-            with scoped(devices=(member,), device_name=member._name):
-                results.append(function(*pieces))
+        calls = list(zip(self.members, *columns, strict=True))
+        try:
+            results = [_traced(function, pieces, member) for member, *pieces in calls]
+        except Exception:
+            if SCOPE.get().tracer or any(is_recorded(x._value) for x in calls[0] if isinstance(x, Operand)):
+                raise
+            results = _all_of([run_on_arrays(function, pieces, member) for member, *pieces in calls])
         leaves = zip(*(nests.flatten(each, results[0]) for each in results), strict=True)
         return nests.pack(results[0], [self.join(parts, split.axis) for parts in leaves])
 
@@ -141,6 +148,28 @@ class Mesh:
         if own is not None and own.bounds[-1] == split.bounds[-1]:
             x = self._laid_out(x, own._replace(bounds=split.bounds))
         return self.parts(x)
+
+
+def _traced(function: Callable[..., Any], pieces: Sequence[Any], member: Device) -> Any:
+    def code() -> Any:
+        # These copies are symbolic, so code that reads them raises, and fetches nothing to the client.
+        return function(*(raw_ops.Identity(x) if isinstance(x, Operand) else x for x in pieces))
+
+    with scoped(devices=(member,), device_name=member._name):
+        return code() if SCOPE.get().tracer else run_once("map", code)
+
+
+def _all_of(waits: Sequence[Callable[[], Any]]) -> list[Any]:
+    """Each is waited for, or closing the context would raise the others' errors as unseen."""
+    results, errors = [], []
+    for wait in waits:
+        try:
+            results.append(wait())
+        except EagerlyError as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
+    return results
 
 
 def _operand(value: Any) -> Tensor:
