@@ -41,10 +41,11 @@ bench: $(VENV)/has-dev
 
 bench-peers: $(VENV)/has-dev .venv-peers/ready
 	$(BIN)/python benchmarks/compare.py --peers-python .venv-peers/bin/python --plot docs/peers.png
+	$(BIN)/python benchmarks/jobs.py --peers-python .venv-peers/bin/python
 
 .venv-peers/ready:
 	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/pip install -q "tensorflow-cpu==2.21.*" torch==2.13.0 ray
+	.venv-peers/bin/pip install -q "tensorflow-cpu==2.21.*" torch==2.13.0 ray "dask[array,distributed]"
 	touch $@
 
 # The image's dependencies, at their newest, with the hashes of their files for every platform.

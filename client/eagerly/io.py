@@ -4,9 +4,11 @@ import codecs
 import json
 import numbers
 import operator
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypedDict, Unpack, overload
 
+from eagerly._batches import BatchStream, FileRows
 from eagerly._distributed import mesh_files
 from eagerly._distributed.mesh.backend import MeshBackend
 from eagerly._distributed.parallel import ParallelDevice
@@ -24,8 +26,9 @@ from eagerly_core.formats.casts import exact_array
 from eagerly_core.fs.paths import PathLike, as_text
 from eagerly_core.library.system import data_files
 from eagerly_core.ops.registry import Op
+from eagerly_core.specs import Spec
 
-__all__ = ["Info", "glob", "info", "keys", "load", "load_table", "save"]
+__all__ = ["Batches", "Info", "glob", "info", "keys", "load", "load_table", "save"]
 
 _Rows: TypeAlias = slice | range | tuple[int | None, int | None] | None
 _Columns: TypeAlias = str | int | slice | Sequence[str | int] | None
@@ -109,12 +112,7 @@ def load(
     a whole array is read.
     """
     wanted = list(key) if isinstance(key, list | tuple) else [key]
-    selection = {
-        "rows": _rows(rows),
-        "columns": _columns(columns),
-        "dtype": None if dtype is None else dtypes.name(dtypes.as_dtype(dtype)),
-    }
-    path, request = as_text(path), {**_request(wanted, options), "selection": selection}
+    path, request = as_text(path), {**_request(wanted, options), "selection": _selection(rows, columns, dtype)}
     described = _ask(data_files.describe_file, device, path=path, request=json.dumps(request))
     requests = [{**request, "keys": [each]} for each in wanted]
     if isinstance(mesh := _place(device), MeshBackend):
@@ -179,6 +177,47 @@ def load_table(
                 mesh_files.check_shared(mesh, path)
         raise
     return {name: parts[0] if mesh is None else mesh.joined(parts, 0) for name, parts in shares.items()}
+
+
+class Batches(BatchStream):
+    """An endless iterator of shuffled batches, each a dict with the keys of `sources`. On a mesh, they are split.
+
+    A source is a path, a dict of arguments for `load`, or an array or tensor. The device reads about `window_bytes` of
+    rows from all over the files and shuffles them, and reads the next such window while those are in use. An epoch is
+    `per_epoch` batches, with no row twice. Save `state` in a checkpoint to resume at the same batch, on any device.
+    """
+
+    def __init__(
+        self,
+        sources: Mapping[str, Any],
+        batch_size: int,
+        *,
+        seed: int = 0,
+        device: DeviceLike | None = None,
+        window_bytes: int = 128 << 20,
+    ) -> None:
+        if not isinstance(sources, Mapping) or not sources:
+            raise InvalidArgumentError(f"sources must be a dict such as {{'x': 'images.npy'}}, not {sources!r:.200}")
+        backend = _place(device, list(sources.values()))
+        if backend.is_composite and not isinstance(backend, MeshBackend):
+            raise InvalidArgumentError(f"Batches needs a plain device or a mesh, not {backend.device}")
+        opened: dict[str, FileRows | Tensor] = {}
+        for name, source in sources.items():
+            if isinstance(source, str | os.PathLike | Mapping):
+                opened[name] = _file_rows(backend, **source if isinstance(source, Mapping) else {"path": source})
+            else:
+                opened[name] = asarray(source, device=backend.device)
+        super().__init__(opened, batch_size, seed, window_bytes, backend)
+
+
+def _file_rows(
+    backend: Backend, path: Any, key: Any = None, rows: Any = None, columns: Any = None, dtype: Any = None, **rest: Any
+) -> FileRows:
+    path, request = as_text(path), {**_request([key], rest), "selection": _selection(rows, columns, dtype)}
+    (array,) = _ask(data_files.describe_file, backend.device, path=path, request=json.dumps(request))["arrays"]
+    if isinstance(backend, MeshBackend):
+        mesh_files.check_shared(backend, path)
+    return FileRows(path, request, Spec(dtypes.as_dtype(array["dtype"]), tuple(array["shape"])))
 
 
 def info(path: PathLike, key: str | None = None, device: DeviceLike | None = None, **options: Unpack[_Options]) -> Info:
@@ -310,6 +349,11 @@ def _request(wanted: Sequence[Any], options: Mapping[str, Any]) -> dict[str, Any
                 raise InvalidArgumentError(f"{name}= must be {valid}, not {value!r:.200}")
             given[name] = value.item() if hasattr(value, "item") else value
     return {"format": given.pop("format", None), "options": given, "keys": wanted}
+
+
+def _selection(rows: Any, columns: Any, dtype: Any) -> dict[str, Any]:
+    named = None if dtype is None else dtypes.name(dtypes.as_dtype(dtype))
+    return {"rows": _rows(rows), "columns": _columns(columns), "dtype": named}
 
 
 def _slice(part: slice | range) -> dict[str, list[int | None]]:

@@ -73,7 +73,7 @@ def load(mesh: Pieces, path: str, requests: Sequence[dict[str, Any]], arrays: Se
         if isinstance(result, ResourceExhaustedError):
             raise ResourceExhaustedError(
                 f"cannot load {path} on {mesh.size} members: a member's piece must fit in its memory, and this one is "
-                f"{part._spec}. Use more members or a higher memory limit, or load some rows= at a time. "
+                f"{part._spec}. Cut it finer with eg.Mesh(..., pieces=N), or use more members. "
                 f"{result.message}",
                 task=result.task,
             )

@@ -123,6 +123,17 @@ def test_a_function_that_spans_workers_shows_on_each_with_its_copies(ctx, path):
     assert trace.arrows()[W0, f"send to {W1}", W1, f"wait for {W0}"] == 2
 
 
+def test_a_traced_op_is_blamed_on_the_line_that_made_it(ctx, path):
+    def layer(x):
+        return x @ x
+
+    step = eg.function(lambda x: eg.sum(eg.function(layer)(x)))
+    with eg.profile(path, top=0):
+        step(eg.asarray(M, device=T0)).item()
+    (product,) = Trace(path).on(W0, "MatMul")
+    assert f"line {layer.__code__.co_firstlineno + 1}, in layer" in product["args"]["source"]
+
+
 def test_a_collective_with_another_client_shows_its_wait_beside_the_device(ctx, cluster, path):
     def reduce(rank, device):
         return eg.collectives.all_reduce(eg.ones((), device=device), group=eg.collectives.Group("profiled", 2, rank))

@@ -153,7 +153,7 @@ def test_a_piece_that_is_over_the_memory_limit(tmp_path):
     np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.uint8, (1 << 30,))
     with eg.LocalCluster(workers=2, memory_limit=300 << 20) as cluster, eg.connect(cluster) as ctx:
         mesh = eg.Mesh(ctx.tasks("worker"))
-        with pytest.raises(errors.ResourceExhaustedError, match=r"on 2 members: a member's piece must fit.*rows="):
+        with pytest.raises(errors.ResourceExhaustedError, match=r"on 2 members: a member's piece must fit.*pieces="):
             eg.io.load(tmp_path / "x.npy", device=mesh)
         assert eg.io.load(tmp_path / "x.npy", rows=(0, 1 << 21), device=mesh).max().item() == 0
 
@@ -174,3 +174,16 @@ def test_a_bar_shows_only_on_a_terminal(mesh, tmp_path, monkeypatch, is_terminal
     monkeypatch.setenv("COLUMNS", "300")
     eg.io.save(tmp_path / "x.npy", mesh.shard(TABLE))
     assert f"{TABLE.nbytes}/{TABLE.nbytes} bytes" in screen.getvalue() if is_terminal else not screen.getvalue()
+
+
+def test_an_array_larger_than_the_members_memory_is_loaded_and_saved_in_pieces(tmp_path):
+    stored = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.uint8, (600, 1 << 20))
+    stored[:, 5] = np.arange(600) % 7
+    stored.flush()
+    with eg.LocalCluster(workers=2, memory_limit=250 << 20) as cluster, eg.connect(cluster) as ctx:
+        x = eg.io.load(tmp_path / "x.npy", device=eg.Mesh(ctx.tasks("worker"), pieces=10))
+        eg.io.save(tmp_path / "y.npy", x)
+        eg.checkpoint.save(tmp_path / "saved", {"x": eg.Variable(x, device=x.device)})
+        assert eg.max(x, axis=1).tolist() == stored[:, 5].tolist()
+    assert np.load(tmp_path / "y.npy", mmap_mode="r")[:, 5].tolist() == stored[:, 5].tolist()
+    assert eg.checkpoint.load(tmp_path / "saved")["x"][:, 5].tolist() == stored[:, 5].tolist()

@@ -6,6 +6,7 @@ The formats are imported on first use, so that an idle worker does not pay for t
 import contextlib
 import functools
 import json
+import math
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from eagerly_core import dtypes
 from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import AbortedError, InvalidArgumentError, UnimplementedError
 from eagerly_core.ops.registry import op
+from eagerly_core.parked import Parked
 from eagerly_core.runtime import Runtime
 from eagerly_core.specs import Shape, Spec
 
@@ -71,12 +73,36 @@ def load_file(*, path: str, request: str, shape: Shape, dtype: DType, runtime: R
     with data_files.open_arrays(runtime, path, asked) as sources:
         source = data_files.find(path, sources, *asked["keys"])
         chosen = selection.select(path, source, **asked["selection"])
-        if (chosen.dtype, chosen.shape) != (dtype, shape):
-            raise AbortedError(
-                f"{path} has changed: it gave {Spec(dtype, shape)}, and now {Spec(chosen.dtype, chosen.shape)}; "
-                "load it again"
-            )
+        _check_unchanged(path, Spec(dtype, shape), Spec(chosen.dtype, chosen.shape))
         return selection.read(path, source, chosen, runtime)
+
+
+def _check_unchanged(path: str, before: Spec, now: Spec) -> None:
+    if before != now:
+        raise AbortedError(f"{path} has changed: it gave {before}, and now {now}; load it again")
+
+
+@op("_LoadBlocks", "-> tensor: dtype", "path: string; request: string; shape: shape", shape=_stated_shape, **_ON_FILES)
+def load_blocks(*, path: str, request: str, shape: tuple[int, ...], dtype: DType, runtime: Runtime) -> Array | Parked:
+    """Several runs of rows, end to end. With `ahead`, later ops go on while they are read."""
+    from eagerly_core.formats import data_files, selection
+
+    asked = json.loads(request)
+
+    def read() -> Array:
+        runtime.host.reserve(math.prod(shape) * dtype.itemsize)
+        out, done = np.empty(shape, dtype), 0
+        with data_files.open_arrays(runtime, path, asked) as sources:
+            source = data_files.find(path, sources, *asked["keys"])
+            whole = selection.select(path, source, **asked["selection"])
+            _check_unchanged(path, Spec(dtype, tuple(asked["whole"])), Spec(whole.dtype, whole.shape))
+            for start, stop in asked["blocks"]:
+                block = selection.select(path, source, **asked["selection"], part=(0, start, stop))
+                out[done : done + stop - start] = selection.read(path, source, block, runtime)
+                done += stop - start
+        return out
+
+    return Parked(read) if asked["ahead"] else read()
 
 
 @op("_DescribeTable", "-> answer: uint8", "request: string", shape=lambda: (None,), **_ON_FILES)
