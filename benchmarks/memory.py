@@ -1,4 +1,4 @@
-"""A worker's peak memory against its limit, and the speed of spilling. It needs Linux.
+"""A worker's peak memory against its limit and with `eg.remat`, and the speed of spilling. It needs Linux.
 
 python benchmarks/memory.py [--limit MIB] [--spill-dir FOLDER]
 """
@@ -12,6 +12,32 @@ import numpy as np
 import eagerly as eg
 
 PARTS = 64  # Together they have four times the limit.
+
+
+def peak_of(pid):
+    return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) << 10
+
+
+def block(x, *weights):
+    for each in weights:
+        x = eg.tanh(x @ each) * x
+    return x
+
+
+def backward_pass(block):
+    """The MiB that a traced gradient of six blocks of four layers adds to a worker's peak. A layer gives 8 MiB."""
+
+    def loss(weights, x):
+        for at in range(0, len(weights), 4):
+            x = block(x, *weights[at : at + 4])
+        return eg.sum(x)
+
+    with eg.LocalCluster(1) as cluster, eg.connect(cluster) as ctx, eg.device("/job:worker/task:0"):
+        weights, x = [eg.random.normal((64, 64)) / 8 for _ in range(24)], eg.random.normal((32768, 64))
+        ctx.sync()
+        before = peak_of(*cluster.pids.values())
+        eg.function(eg.grad(loss))(weights, x)[0].numpy()
+        return (peak_of(*cluster.pids.values()) - before) >> 20
 
 
 def main():
@@ -29,7 +55,7 @@ def main():
             start, result = time.perf_counter(), work()
             ctx.sync()
             seconds = time.perf_counter() - start
-            peak = int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) << 10
+            peak = peak_of(pid)
             spilled, speed = ctx.stats()[task]["spilled_bytes"], f"{nbytes / seconds / 1e9:5.2f} GB/s" if nbytes else ""
             print(f"{name:28} peak {peak / limit:4.0%} of the limit, {spilled >> 20:6,} MiB on disk  {speed}")
             return result
@@ -53,6 +79,7 @@ def main():
                 refill(call, size // 2)
             for call in eg.linalg.qr, eg.linalg.svd, eg.linalg.inv:
                 refill(call, *[int((size // 4) ** 0.5)] * 2)
+    print(f"a backward pass takes {backward_pass(block)} MiB, and {backward_pass(eg.remat(block))} MiB with remat")
 
 
 if __name__ == "__main__":
