@@ -13,6 +13,9 @@ COPY . .
 # With no index, this fails if pyproject.toml asks for anything that the lock file lacks.
 RUN python -m hatchling build --target wheel \
     && /opt/eagerly/bin/pip install --no-index "$(echo dist/*.whl)[gcs,s3]"
+# For GPUs: --build-arg TORCH=torch==2.13.0. Its wheels bring the CUDA libraries, and are not in the lock file.
+ARG TORCH=
+RUN [ -z "$TORCH" ] || /opt/eagerly/bin/pip install "$TORCH"
 
 
 FROM $BASE_IMAGE

@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # Two processes, each taking whole files, so that a file's tests share their clusters.
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-integration test-tensorflow test-deploy lint format lock protos bench bench-peers
+.PHONY: demo test test-integration test-tensorflow test-deploy test-gpu lint format lock protos bench bench-peers
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/train_digits.py
@@ -25,6 +25,13 @@ test-tensorflow: $(VENV)/has-test-tensorflow
 test-deploy: $(VENV)/has-dev
 	$(BIN)/python tests/loopback_only.py $(BIN)/pytest -rs tests/deploy --ignore tests/deploy/test_docker.py
 	$(BIN)/pytest -rs tests/deploy/test_docker.py
+
+# The tests that otherwise run on fake GPUs, and then a comparison with PyTorch. It needs a CUDA build of torch.
+test-gpu: $(VENV)/has-dev
+	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"test-gpu needs a GPU, and torch {torch.__version__} sees none")'
+	REAL_GPUS=1 $(BIN)/python tests/loopback_only.py $(BIN)/pytest tests/core/test_torch_engine.py \
+		tests/integration/test_both_engines.py -k "not cpu_kernels"
+	$(BIN)/python benchmarks/gpu.py
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .

@@ -262,7 +262,7 @@ class Trainer:
 
     def _known_workers(self) -> list[Backend]:
         tasks = set(self._context.tasks(self._job))
-        return [device._backend for device in self._context.devices if device.task in tasks]
+        return list(dict.fromkeys(device._backend.host for device in self._context.devices if device.task in tasks))
 
     def _live_workers(self) -> list[Backend]:
         deadline = time.monotonic() + self._timeout

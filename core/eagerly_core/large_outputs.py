@@ -27,6 +27,8 @@ def within_limit(
 ) -> Kernel:
     """The kernel behind the memory limit. An output that `leaves` the process is born where it is cheap to send."""
     engine, size = runtime.engine, total_bytes(outputs)
+    if not engine.uses_host_memory:
+        return kernel
     needed, perhaps = size, 0
     leaves = leaves and len(outputs) == 1 and needed >= LARGE
     keeps_dtype = op.copies and inputs[0].dtype == outputs[0].dtype

@@ -106,7 +106,7 @@ class Context:
     def devices(self) -> list[Device]:
         """The client's own devices, then every task's in order."""
         self._check_open()
-        remote = [backend.device for backend in self._table.backends.values()]
+        remote = [each.device for backend in self._table.backends.values() for each in (backend, *backend.gpus)]
         return remote if self._source.own_task else [*self._local, *remote]
 
     def tasks(self, job: str | None = None) -> list[str]:
@@ -252,7 +252,8 @@ class Context:
             self._matches = {}
             moved = self._source.follow(view, None if own is None else own.link.target.context)
             for backend in self._table.backends.values():
-                backend.context = self
+                for each in (backend, *backend.gpus):
+                    each.context = self
         self._source.stop_replaced_workers()
         if fresh or moved:
             self._close_coordination()

@@ -16,7 +16,8 @@ class LocalCluster(ManagedCluster):
     keeps its whole process within `memory_limit`: a number of bytes, or a size such as "4GiB", and by default its
     share of the memory. Near that, it moves tensors to a folder of its own in `spill_dir`. The workers may
     use the user's files and take uploaded modules. They divide the cores unless `threads` says how many
-    BLAS threads each has, and never outlive this process.
+    BLAS threads each has, and never outlive this process. `engine` is "numpy" or "torch", which also brings GPUs;
+    by default it is `EAGERLY_ENGINE`, or else "numpy".
     """
 
     def __init__(
@@ -27,9 +28,11 @@ class LocalCluster(ManagedCluster):
         memory_limit: int | str | None = None,
         spill_dir: str | os.PathLike[str] | None = None,
         threads: int | None = None,
+        engine: str | None = None,
     ) -> None:
         if threads is not None and not (isinstance(threads, numbers.Integral) and threads >= 1):
             raise InvalidArgumentError(f"threads is a whole number from 1, or None, not {threads!r:.80}")
         close_abandoned()
         arguments = local_arguments(plugins, memory_limit, spill_dir) + [f"--threads={threads}"] * (threads is not None)
+        arguments += [] if engine is None else [f"--engine={engine}"]
         super().__init__(LocalProcess, workers, "127.0.0.1:0", arguments)

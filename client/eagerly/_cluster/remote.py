@@ -25,7 +25,7 @@ from eagerly._runtime.placement import localize
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError, UnimplementedError, from_status
 from eagerly_core.graph.frames import in_library
-from eagerly_core.library.control.identity import recv_from, send_to
+from eagerly_core.library.control.identity import recv_from, send_to, to_device
 from eagerly_core.ops.attrs import Attrs
 from eagerly_core.ops.registry import Op
 from eagerly_core.specs import LARGE, Spec, spec_of
@@ -226,6 +226,8 @@ class RemoteBackend(TaskBackend):
         source = value.backend
         if not isinstance(source, RemoteBackend):
             return source.copy_out(value, self)
+        if source.link is self.link:
+            return self.execute(to_device, [Value(value.spec, self, value.data)], ())[0]
         spec = value.spec
         receiving = (("T", spec.dtype), ("shape", spec.shape), ("from_task", source.link.task), ("key", "copy"))
         sending = (("to_task", self.link.task), ("key", "copy"))
@@ -333,3 +335,21 @@ class RemoteBackend(TaskBackend):
         link.error = reason  # It may have ended before, for another reason.
         for cache in (self.templates, self._routes, self._teams, self._constants, self._copies):
             cache.clear()
+        for gpu in self.gpus:
+            gpu.close(reason)
+
+
+class GpuBackend(RemoteBackend):
+    """One of a worker's GPUs. Its ops go over the worker's one link, in order with those of its other devices."""
+
+    def __init__(self, device: Device, host: RemoteBackend) -> None:
+        super().__init__(device, host.link)
+        self._host = host
+
+    @property
+    def host(self) -> Backend:
+        return self._host
+
+    def upload(self, array: Array, borrowed: bool = False, constant: bool = False) -> Value:
+        on_host = super().upload(array, borrowed, constant)
+        return on_host if constant else self.execute(to_device, [on_host], ())[0]

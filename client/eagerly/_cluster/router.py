@@ -11,7 +11,7 @@ from typing import Any
 from eagerly._cluster.unseen_errors import UnseenErrors
 from eagerly._cluster.worker_link import WorkerLink
 from eagerly_core.errors import CancelledError, EagerlyError, from_status, to_status
-from eagerly_core.library.control.identity import recv_from, send_to
+from eagerly_core.library.control.identity import recv_from, send_to, to_device
 from eagerly_core.transport.mailbox import Mailbox
 from eagerly_core.transport.security import Security
 from eagerly_core.transport.shared_memory import Pool
@@ -84,7 +84,7 @@ class Router:
         self._count_if_copy(status)
 
     def _count_if_copy(self, status: Status) -> None:
-        if status.op_id and status.op in ("", send_to.name, recv_from.name):  # An upload has no op.
+        if status.op_id and status.op in ("", send_to.name, recv_from.name, to_device.name):  # An upload has no op.
             self.failed_copies += 1
 
     def seen(self, status: Status) -> EagerlyError:

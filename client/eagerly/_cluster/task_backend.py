@@ -2,6 +2,7 @@
 
 import abc
 import weakref
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from eagerly._runtime.backend import REMOTE_PULL, Backend, Device, Value
@@ -28,6 +29,7 @@ class TaskBackend(Backend):
 
     def __init__(self, device: Device) -> None:
         super().__init__(device)
+        self.gpus: Sequence[TaskBackend] = ()  # The task's other devices, which share this one's link.
         # They belong to the backend, since a source that held its copy would keep this context open.
         self._copies: dict[weakref.ref[Value], tuple[int, Value]] = {}
 

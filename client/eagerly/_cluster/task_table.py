@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Collection, Mapping, Sequence
 from typing import NoReturn
 
-from eagerly._cluster.remote import RemoteBackend
+from eagerly._cluster.remote import GpuBackend, RemoteBackend
 from eagerly._cluster.router import Router
 from eagerly._cluster.task_backend import TaskBackend
 from eagerly._cluster.worker_link import WorkerLink
@@ -44,6 +44,10 @@ class TaskTable:
         self.members: Mapping[str, Member] = {}  # Those behind `backends`, dead ones too.
         self._router = router
         self._latest: dict[str, TaskBackend] = {}  # Of every task that there has been.
+        self._gpus: dict[str, Device] = {}  # Likewise.
+
+    def _gpu(self, name: str) -> Device:
+        return self._gpus.setdefault(name, Device(parse_device(name)))
 
     def is_current(self, member: Member) -> bool:
         """Whether the table has a live link to this lifetime of the task."""
@@ -78,9 +82,13 @@ class TaskTable:
 
                 backends[task] = StockBackend(device, self._router, target, member.devices[0])
             else:
-                backends[task] = RemoteBackend(device, WorkerLink(self._router, target, relays.get(task)))
+                backends[task] = cpu = RemoteBackend(device, WorkerLink(self._router, target, relays.get(task)))
+                cpu.gpus = [GpuBackend(self._gpu(f"{task}{gpu}"), cpu) for gpu in member.devices[1:]]
         for task, backend in backends.items():
             backend.device._backend = self._latest[task] = backend
+        gpus = {gpu.device: gpu for backend in backends.values() for gpu in backend.gpus}
+        for device in self._gpus.values():
+            device._backend = gpus.get(device) or _Removed(device)
         for task in self.backends.keys() - backends.keys():
             gone = self.backends[task]
             gone.device._backend = _Removed(gone.device)

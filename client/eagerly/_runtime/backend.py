@@ -157,6 +157,11 @@ class Backend(abc.ABC):
         """Rises whenever a copy to here may have failed, so that cached ones are made again."""
         return 0
 
+    @property
+    def host(self) -> "Backend":
+        """For a GPU, its worker's CPU, whose ops can take the GPU's variables as they are."""
+        return self
+
     def check_alive(self) -> None:
         """Raises if this backend's values are gone."""
         return

@@ -42,11 +42,11 @@ def matching_devices(name: DeviceName) -> tuple[Device, ...]:
     found = found or tuple(device for full, device in registered_devices.items() if name.matches(full))
     if found:
         return found
-    if name.type == "GPU":
-        raise InvalidArgumentError(f"unknown device {str(name)!r}: devices are CPU only")
     known = [*([local_device()] if context is None else context.devices), *registered_devices.values()]
     more = f" and {len(known) - _NAMES_SHOWN} more" if len(known) > _NAMES_SHOWN else ""
     hint = "; open a cluster with eg.connect() first" if context is None and name.job else ""
+    if name.type == "GPU":
+        hint += "; a GPU is listed by a worker that can see it and has the torch engine"
     listed = ", ".join(map(str, known[:_NAMES_SHOWN]))
     raise InvalidArgumentError(f"unknown device {str(name)!r}; the devices are {listed}{more}{hint}")
 
@@ -85,7 +85,7 @@ def device(name: DeviceLike | None) -> Iterator[None]:
         allowed = matching_devices(parsed)
     else:
         allowed = (as_device(name),)
-        parsed = allowed[0]._name if allowed[0]._name.type == "CPU" else _ANYWHERE
+        parsed = allowed[0]._name if allowed[0]._name.type in ("CPU", "GPU") else _ANYWHERE
     yield from users_block(devices=allowed, device_name=parsed)
 
 

@@ -77,7 +77,9 @@ class Launcher:
         by_task = {device.task: device for _, device in sorted(devices.items(), reverse=True)}
         self._writes = function.writes
         self._stepwise = None
-        if not all(device._backend.takes_parts for device in devices.values()):
+        # A worker runs its part on one device, so the client steps through a function that needs more there.
+        on_workers = [device.task for device in devices.values() if device._backend.pull != LOCAL_PULL]
+        if len(set(on_workers)) < len(on_workers) or not all(each._backend.takes_parts for each in devices.values()):
             self._stepwise, parts = Stepwise(function, placement), {}
         self._parts: list[tuple[_Registered, list[int], list[int]]] = []
         for task, part in parts.items():

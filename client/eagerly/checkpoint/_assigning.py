@@ -21,7 +21,7 @@ def assign_all(
     If they cannot all be done, the variables behind `handles` lose their values.
     """
     left = collections.deque([lambda: _assign_on_workers(on_workers), *steps])
-    backends = {handle.backend for handle in handles}
+    backends = {handle.backend.host for handle in handles}
     delayed: list[BaseException] = []
     try:
         while left:

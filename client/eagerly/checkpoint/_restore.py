@@ -156,7 +156,7 @@ def _targets_of(reader: Reader, name: str, leaf: Any, hint: bool) -> Iterator[tu
             )
     for part, handles in blocks:
         for key, handle in zip(itertools.cycle(keys), handles):
-            yield _Target(key, part, handle), (handle.backend, leaf.shared_name) if leaf.shared_name else handle
+            yield _Target(key, part, handle), (handle.backend.host, leaf.shared_name) if leaf.shared_name else handle
 
 
 def _check_tied(reader: Reader, first: _Target, second: _Target) -> None:

@@ -25,7 +25,8 @@ def holder(value: Value) -> Backend:
 
     The client also stands in for a task that cannot take a part, as TensorFlow's servers cannot.
     """
-    return local_device()._backend if is_local(value.backend) or not value.backend.takes_parts else value.backend
+    backend = value.backend
+    return local_device()._backend if is_local(backend) or not backend.takes_parts else backend.host
 
 
 def content(value: Value) -> Any:
@@ -53,9 +54,17 @@ def is_local(backend: Backend) -> bool:
 
 def run_on_workers(op: Op, inputs: Mapping[Backend, Sequence[Value]]) -> dict[Backend, Value]:
     """Runs an op on each worker's inputs, at one point of the issue order: no other thread's op comes between."""
-    parts = [Part(backend, op, values, (), peers=()) for backend, values in inputs.items() if not is_local(backend)]
+    remote = {host: [_on(host, value) for value in values] for host, values in inputs.items() if not is_local(host)}
+    parts = [Part(backend, op, values, (), peers=()) for backend, values in remote.items()]
     outputs = execute_together(parts) if parts else []
     return {part.backend: output for part, (output,) in zip(parts, outputs, strict=True)}
+
+
+def _on(host: Backend, value: Value) -> Value:
+    """A GPU's variable or tensor, for an op on its worker's CPU."""
+    if value.backend is host or value.backend.host is not host:
+        return value
+    return Value(value.spec, host, value.data) if value.spec.held else host.copy_in(value)
 
 
 def wait_for(outputs: Iterable[Value]) -> None:

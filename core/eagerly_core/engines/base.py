@@ -25,6 +25,8 @@ class Engine(abc.ABC):
 
     # Its arrays are NumPy's, so elementwise ops can run in chains, and dead inputs can be written over.
     holds_ndarrays = False
+    # Its arrays count towards the worker's memory limit.
+    uses_host_memory = True
 
     @abc.abstractmethod
     def from_host(self, array: Array) -> Any:
@@ -37,6 +39,13 @@ class Engine(abc.ABC):
     def in_host_memory(self, value: Any) -> Array | None:
         """A NumPy array over the very memory of `value`, which lets a worker spill it. Else None."""
         return value if isinstance(value, np.ndarray) and not value.dtype.hasobject else None
+
+    def gpus(self) -> Sequence["Engine"]:
+        """The engine of each GPU that comes with this one. Any of them can bring the others' arrays to the host."""
+        return ()
+
+    def use_threads(self, count: int) -> None:  # noqa: B027
+        """Tells it how many cores the kernels of the calling thread may use."""
 
     def synchronize(self) -> None:  # noqa: B027
         """Waits for every kernel that has been started."""

@@ -7,6 +7,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from eagerly_core import dtypes
 from eagerly_core.engines.chains import Chain, Link, is_sole
 from eagerly_core.errors import as_error
@@ -89,6 +91,8 @@ class _Compiler(Scheduler):
             kernel = _checked(node, kernel, self._runtime, self._leaves(node))
         elif reused := self._reusable(node, dying):
             arguments.append(reused)
+            if node.op.kernel in (np.maximum, np.minimum):  # These take `out` only by keyword.
+                kernel = functools.partial(_with_out_last, kernel)
         elif shortcut := self._shortcut(node, inputs):
             kernel = shortcut
             declared = zip(arguments, node.op.signature.inputs, strict=True)
@@ -174,6 +178,10 @@ class _Compiler(Scheduler):
         """Whether the node's first output may travel to another process."""
         edge = Edge(node, 0)
         return edge in self._outputs or any(user.op is send_to for user in self._users.get(edge, ()))
+
+
+def _with_out_last(kernel: Kernel, x: Any, y: Any, out: Any) -> Any:
+    return kernel(x, y, out=out)
 
 
 def _in_place(bare: Kernel, limited: Kernel) -> Listed:

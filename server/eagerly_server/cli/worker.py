@@ -41,7 +41,7 @@ _STOP_SECONDS = 3.0  # For all that follows the drain.
     metavar="SECONDS",
     help="Time for queued work on SIGTERM.",
 )
-@options.option("--engine", default="numpy", metavar="NAME", help="Whose kernels run the ops.")
+@options.option("--engine", default="numpy", metavar="NAME", help="Whose kernels run the ops: numpy or torch.")
 @options.address_option("--http", help="Serve Prometheus metrics here, at /metrics.")
 @options.option("--tensorflow", is_flag=True, help="Also serve TensorFlow's clients, which carry no token.")
 @options.insecure_option

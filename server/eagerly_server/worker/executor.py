@@ -215,10 +215,10 @@ class Executor:
             skipped = False
             if runtime.timeline is None:
                 overwrites = step.in_place and self._may_overwrite(inputs, handles[0], code, at + 2 + step.inputs)
-                result = step.kernel(*inputs, out=inputs[0]) if overwrites else step.call(inputs, runtime)
+                result = step.kernel(*inputs, out=inputs[0]) if overwrites else step.call(inputs)
             else:
                 label = Label("op", step.name) if step.op is None else step.op.label(step.attrs, step.source)
-                result = runtime.timeline.op(label, runtime.task, op_id, inputs, step.call, inputs, runtime)
+                result = runtime.timeline.op(label, runtime.task, op_id, inputs, step.call, inputs)
             if type(result) is Parked:
                 self._park(step, op_id, result.finish)
             else:

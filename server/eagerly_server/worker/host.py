@@ -89,6 +89,7 @@ class WorkerHost(Host):
         cores = usable_cores()
         threads = min(self._fixed_threads or max(1, cores // workers_on_this_host()), cores)
         self._threads[0] = threads
+        self.engine.use_threads(threads)
         # From threadpoolctl 3.8 on, only one live thread may set OpenBLAS's limit, and others are ignored.
         release = getattr(threadpoolctl.OpenBLASController, "clear_controlling_thread", lambda force: None)
         with _limiting:

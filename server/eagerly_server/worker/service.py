@@ -158,7 +158,7 @@ class Worker:
         total, errors = self.host.recent_errors.read()
         return pb.WorkerStatus(
             incarnation=self.incarnation,
-            devices=["/device:CPU:0"],
+            devices=["/device:CPU:0", *(f"/device:GPU:{index}" for index in range(len(self.host.engine.gpus())))],
             task=self.task,
             view=self._view,
             counters=self.counters() | {"errors": total},

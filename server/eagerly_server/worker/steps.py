@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from eagerly_core import built_in, pickled  # noqa: F401
+from eagerly_core.engines import Engine
 from eagerly_core.errors import EagerlyError, InvalidArgumentError, NotFoundError, as_error, from_status, to_status
 from eagerly_core.large_outputs import is_large, within_limit
 from eagerly_core.ops import attrs as attr_kinds
@@ -29,6 +30,7 @@ class Step:
         "outputs",
         "peers",
         "plain",
+        "runtime",
         "small",
         "source",
         "takes_out",
@@ -47,8 +49,10 @@ class Step:
         # Only for an op that may be large, on an engine that allows either.
         self.is_elementwise = self.in_place = self.takes_out = False
         self.alone = False  # It waits for no other task, and runs no function that might loop for ever.
+        self.runtime = runtime
         try:
-            self.kernel = self._bind(template, runtime)
+            self.runtime = _on_device(runtime, self.device)
+            self.kernel = self._bind(template, self.runtime)
         except Exception as exception:
             self.kernel = _failing(to_status(as_error(exception)))
 
@@ -75,9 +79,9 @@ class Step:
             self.plain = self.inputs
         return kernel
 
-    def call(self, inputs: Sequence[Any], runtime: Runtime) -> Any:
+    def call(self, inputs: Sequence[Any]) -> Any:
         """Runs the kernel. A large output is checked against the memory limit, and born where it is cheap to send."""
-        op = self.op
+        op, runtime = self.op, self.runtime
         if self.small or op is None or ("runtime" in op.kernel_keywords and "out" not in op.kernel_keywords):
             return self.kernel(*inputs)
         specs = op.specs_of(inputs, self.attrs, runtime.engine)
@@ -88,6 +92,26 @@ class Step:
         if not is_large(op, specs, outputs):
             return self.kernel(*inputs)
         return within_limit(op, self.kernel, runtime, specs, outputs, leaves=True)(*inputs)
+
+
+class _OnGpu:
+    """A context's runtime, with the engine of one of its GPUs."""
+
+    def __init__(self, runtime: Runtime, engine: Engine) -> None:
+        self._runtime, self.engine = runtime, engine
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._runtime, name)
+
+
+def _on_device(runtime: Runtime, device: str) -> Any:
+    _, is_gpu, index = device.partition("/device:GPU:")
+    if not is_gpu:
+        return runtime
+    gpus = runtime.engine.gpus()
+    if not index.isdecimal() or int(index) >= len(gpus):
+        raise InvalidArgumentError(f"this worker has no device {device}; it has {len(gpus)} GPUs")
+    return _OnGpu(runtime, gpus[int(index)])
 
 
 def _failing(status: Status) -> Kernel:

@@ -98,7 +98,7 @@ def test_a_malformed_device_name_shows_the_form(ctx, name):
 def test_an_unknown_device_lists_the_known_ones(ctx):
     with pytest.raises(errors.InvalidArgumentError, match=f"unknown device.*task:7.*{T2}"), eg.device("/task:7"):
         pass
-    with pytest.raises(errors.InvalidArgumentError, match="CPU only"):
+    with pytest.raises(errors.InvalidArgumentError, match="has the torch engine"):
         eg.ones(1, device="/job:worker/task:0/device:GPU:0")
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from eagerly_core import dtypes
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError, NotFoundError
 from eagerly_core.ops import scratch
@@ -138,6 +139,20 @@ def send_to(tensor: Any, *, to_task: str, key: str, runtime: Runtime) -> tuple[(
     """The first half of a copy. It never waits."""
     runtime.send(to_task, key, tensor)
     return ()
+
+
+@op(
+    "_ToDevice",
+    "input: T -> output: T",
+    shape=lambda x: x.shape,
+    stateful=True,
+    differentiable=False,
+    any_engine=True,
+    label=lambda _: ("copy", "copy between devices"),
+)
+def to_device(x: Any, *, runtime: Runtime) -> Any:
+    """A copy from another device of the same worker."""
+    return runtime.engine.from_host(runtime.engine.to_host(dtypes.boxed(x)))
 
 
 def _recv_shape(*, shape: Shape) -> Shape:

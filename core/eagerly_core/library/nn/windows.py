@@ -54,6 +54,11 @@ class Windows:
         """How many elements a window has."""
         return math.prod(axis.taps for axis in self._axes)
 
+    @property
+    def paddings(self) -> list[tuple[int, int]]:
+        """What is added before and after each spatial axis."""
+        return [(axis.before, axis.after) for axis in self._axes]
+
     def output_shape(self, channels: int | None) -> Shape:
         steps = [None if axis is None else axis.steps for axis in self._axes]
         return (self.batch, channels, *steps) if self._channels_first else (self.batch, *steps, channels)

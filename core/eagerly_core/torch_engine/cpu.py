@@ -1,0 +1,81 @@
+"""The engine of a worker's CPU. Its arrays stay NumPy's, and it lends them to torch where torch's kernel is faster."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from eagerly_core import dtypes
+from eagerly_core.dtypes import Array
+from eagerly_core.engines import Engine
+from eagerly_core.engines.base import Kernel
+from eagerly_core.engines.numpy import NumPyEngine
+from eagerly_core.ops.floats import is_moderate
+from eagerly_core.torch_engine import flash
+from eagerly_core.torch_engine.gpu import GpuEngine
+from eagerly_core.torch_engine.gpu_array import GpuArray
+from eagerly_core.torch_engine.table import KERNELS, static_inputs
+from eagerly_core.torch_engine.tensors import as_array, as_tensor
+
+# Torch adds a row in a few running totals, which lose digits if it is longer than this.
+_LONGEST_SUM = 1024
+
+
+def _on_short_rows(kernel: Kernel) -> Kernel:
+    return lambda attrs, x: kernel(attrs, x) if x.shape[-1] <= _LONGEST_SUM else None
+
+
+_NAMES = "Conv2D Conv2DBackpropInput Conv2DBackpropFilter AvgPoolGrad MaxPool MaxPoolGrad Erf Erfc Softplus _Gelu"
+_FASTER: dict[str, Kernel] = {name: KERNELS[name] for name in _NAMES.split()} | {
+    "Softmax": _on_short_rows(KERNELS["Softmax"]),
+    "LogSoftmax": _on_short_rows(KERNELS["LogSoftmax"]),
+    "_Attention": flash.attention,
+    "_AttentionGrad": flash.attention_grad,
+}
+
+
+class TorchEngine(NumPyEngine):
+    # With fewer elements than this in every input, calling torch costs more than it saves.
+    smallest = 1 << 13
+
+    def __init__(self) -> None:
+        self._gpus = self.find_gpus()
+
+    def find_gpus(self) -> Sequence[Engine]:
+        return [GpuEngine(torch.device("cuda", index)) for index in range(torch.cuda.device_count())]
+
+    def gpus(self) -> Sequence[Engine]:
+        return self._gpus
+
+    def use_threads(self, count: int) -> None:
+        torch.set_num_threads(count)
+
+    def to_host(self, array: Any) -> Array:
+        return array.load() if type(array) is GpuArray else array
+
+    def synchronize(self) -> None:
+        for gpu in self._gpus:
+            gpu.synchronize()
+
+    def bind(self, op: Any, attrs: Mapping[str, Any], runtime: Any) -> Kernel:
+        usual, faster = super().bind(op, attrs, runtime), _FASTER.get(op.name)
+        # Torch's exact GELU is faster only in a form that loses digits.
+        if faster is None or attrs["T"] != dtypes.float32 or attrs.get("approximate") is False:
+            return usual
+        statics = static_inputs(op, attrs)
+        has_one_output, smallest = op.signature.has_one_output, self.smallest
+
+        def run(*inputs: Array) -> Any:
+            sizes = [x.size for x in inputs]
+            if max(sizes) < smallest or not min(sizes):
+                return usual(*inputs)
+            given = zip(inputs, statics, strict=True)
+            result = faster(attrs, *[x.tolist() if is_static else as_tensor(x) for x, is_static in given])
+            if result is not None:
+                arrays = list(map(as_array, [result] if has_one_output else result))
+                # Otherwise a step may have overflowed, and the usual kernel knows how to avoid that.
+                if all(map(is_moderate, arrays)):
+                    return arrays[0] if has_one_output else arrays
+            return usual(*inputs)
+
+        return run

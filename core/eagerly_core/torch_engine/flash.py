@@ -1,0 +1,48 @@
+"""Attention by torch's flash kernels for a CPU."""
+
+from typing import Any
+
+import torch
+
+from eagerly_core.torch_engine.layers import heads_first
+from eagerly_core.torch_engine.table import Attrs, widened
+from eagerly_core.torch_engine.tensors import Tensor
+
+_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+# The backward kernel finds the weights from the rounded offsets, so larger ones would cost it digits.
+_LARGEST_OFFSET = 32
+
+
+def _operands(*tensors: Tensor) -> list[Tensor]:
+    return heads_first(*(x if x.stride(-1) == 1 else x.contiguous() for x in tensors))
+
+
+def _options(attrs: Attrs, q: Tensor, k: Tensor, bias: Tensor) -> dict[str, Any]:
+    mask = None
+    if bias.numel() > 1 or bias.item():
+        mask = bias.expand(-1, -1, -1, k.shape[1]).contiguous().expand(-1, -1, q.shape[1], -1)
+    return {"dropout_p": 0.0, "is_causal": attrs["causal"], "attn_mask": mask, "scale": attrs["scale"]}
+
+
+def _suits(attrs: Attrs, q: Tensor, v: Tensor) -> bool:
+    return bool(q.shape[3] == v.shape[3] and attrs["scale"] > 0)
+
+
+@widened
+def attention(attrs: Attrs, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Any:
+    if not _suits(attrs, q, v):
+        return None
+    y, offsets = _forward(*_operands(q, k, v), **_options(attrs, q, k, bias))
+    # Torch gives 0 for a query whose scores are all masked, but also if they are NaN or have overflowed.
+    return [*heads_first(y), offsets[..., None]] if offsets.all() else None
+
+
+@widened
+def attention_grad(
+    attrs: Attrs, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, y: Tensor, offsets: Tensor, dy: Tensor
+) -> Any:
+    # Offsets that were stored in 16 bits are too coarse.
+    if not _suits(attrs, q, v) or attrs["T"].itemsize < 4 or offsets.abs().max() > _LARGEST_OFFSET:
+        return None
+    return heads_first(*_backward(*_operands(dy, q, k, v, y), offsets[..., 0], **_options(attrs, q, k, bias)))

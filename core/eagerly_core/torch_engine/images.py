@@ -1,0 +1,112 @@
+"""Convolution and pooling of images. Torch sees channels first, over memory that has them last."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from eagerly_core.library.nn.windows import Windows, spatial
+from eagerly_core.torch_engine.table import Attrs, kernel
+from eagerly_core.torch_engine.tensors import Tensor
+
+_aten = torch.ops.aten
+
+
+def _images(attrs: Attrs, x: Tensor) -> Tensor:
+    x = x.permute(0, 3, 1, 2) if attrs["data_format"] == "NHWC" else x
+    return x.contiguous(memory_format=torch.channels_last)
+
+
+def _result(attrs: Attrs, y: Tensor) -> Tensor:
+    return y.permute(0, 2, 3, 1) if attrs["data_format"] == "NHWC" else y
+
+
+def _filters(w: Tensor) -> Tensor:
+    return w.permute(3, 2, 0, 1).contiguous(memory_format=torch.channels_last)
+
+
+class _Convolution:
+    """Torch pads both sides of an axis alike, so what one side has `extra` is added to the images beforehand."""
+
+    def __init__(self, attrs: Attrs, images: Sequence[int], filters: Sequence[int]) -> None:
+        windows = Windows(tuple(images), filters[:2], attrs)
+        even = [min(sides) for sides in windows.paddings]
+        self.extra = [side - min(sides) for sides in reversed(windows.paddings) for side in sides]
+        groups = windows.channels // filters[2]
+        self.settings = spatial(attrs, "strides"), even, spatial(attrs, "dilations"), False, [0, 0], groups
+
+    def padded(self, x: Tensor) -> Tensor:
+        return functional.pad(x, self.extra) if any(self.extra) else x
+
+    def cropped(self, x: Tensor) -> Tensor:
+        return functional.pad(x, [-side for side in self.extra]) if any(self.extra) else x
+
+    def backward(self, dy: Tensor, x: Tensor, w: Tensor, which: int) -> Tensor:
+        wanted = [which == 0, which == 1, False]
+        return _aten.convolution_backward(dy, self.padded(x), w, None, *self.settings, wanted)[which]
+
+
+def _unset_images(attrs: Attrs, sizes: list[int], like: Tensor) -> Tensor:
+    """For a kernel that reads only the shape and the layout."""
+    batch, *rest = sizes
+    shape = [batch, rest[2], *rest[:2]] if attrs["data_format"] == "NHWC" else sizes
+    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last)
+
+
+@kernel("Conv2D")
+def _convolve(attrs: Attrs, x: Tensor, w: Tensor) -> Tensor:
+    how = _Convolution(attrs, x.shape, w.shape)
+    return _result(attrs, torch.convolution(how.padded(_images(attrs, x)), _filters(w), None, *how.settings))
+
+
+@kernel("Conv2DBackpropInput")
+def _to_images(attrs: Attrs, sizes: list[int], w: Tensor, dy: Tensor) -> Tensor:
+    how = _Convolution(attrs, sizes, w.shape)
+    dx = how.backward(_images(attrs, dy), _unset_images(attrs, sizes, dy), _filters(w), 0)
+    return _result(attrs, how.cropped(dx))
+
+
+@kernel("Conv2DBackpropFilter")
+def _to_filter(attrs: Attrs, x: Tensor, sizes: list[int], dy: Tensor) -> Tensor:
+    how = _Convolution(attrs, x.shape, sizes)
+    dw = how.backward(_images(attrs, dy), _images(attrs, x), _filters(x.new_empty(sizes)), 1)
+    return dw.permute(2, 3, 1, 0).contiguous()
+
+
+def _pooling(attrs: Attrs, images: Sequence[int]) -> Any:
+    """The window, strides and padding, or None if torch cannot pad so."""
+    size = spatial(attrs, "ksize")
+    sides = Windows(tuple(images), size, attrs).paddings
+    if any(before != after or 2 * before > taps for (before, after), taps in zip(sides, size, strict=True)):
+        return None
+    return size, spatial(attrs, "strides"), [before for before, _ in sides]
+
+
+@kernel("AvgPool")
+def _mean_pool(attrs: Attrs, x: Tensor) -> Tensor:
+    how = _pooling(attrs, x.shape)
+    return how and _result(attrs, functional.avg_pool2d(_images(attrs, x), *how, False, False))
+
+
+@kernel("AvgPoolGrad")
+def _mean_pool_grad(attrs: Attrs, sizes: list[int], dy: Tensor) -> Tensor:
+    if (how := _pooling(attrs, sizes)) is None:
+        return None
+    x = _unset_images(attrs, sizes, dy)
+    return _result(attrs, _aten.avg_pool2d_backward(_images(attrs, dy), x, *how, False, False, None))
+
+
+@kernel("MaxPool")
+def _max_pool(attrs: Attrs, x: Tensor) -> Tensor:
+    how = _pooling(attrs, x.shape)
+    return how and _result(attrs, functional.max_pool2d(_images(attrs, x), *how))
+
+
+@kernel("MaxPoolGrad")
+def _max_pool_grad(attrs: Attrs, x: Tensor, pooled: Tensor, dy: Tensor) -> Tensor:
+    if (how := _pooling(attrs, x.shape)) is None:
+        return None
+    x, dy = _images(attrs, x), _images(attrs, dy)
+    _, winners = _aten.max_pool2d_with_indices(x, *how)
+    return _result(attrs, _aten.max_pool2d_with_indices_backward(dy, x, *how, [1, 1], False, winners))

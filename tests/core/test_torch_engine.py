@@ -1,0 +1,314 @@
+"""The torch engine on a worker's CPU and GPUs. The GPUs are real only under `make test-gpu`."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import eagerly as eg
+from eagerly.errors import InvalidArgumentError, ResourceExhaustedError
+from eagerly_core import dtypes
+from eagerly_core.built_in import BUILT_IN
+from meshes import lower_thresholds
+from support import EAGERLY, LOCAL, T0, T1, TASKS
+
+G00, G01, G10, G11 = (f"{task}/device:GPU:{index}" for task in TASKS[:2] for index in (0, 1))
+WAYS = pytest.mark.parametrize("compiled", [lambda code: code, eg.function], ids=["eager", "traced"])
+
+
+@pytest.fixture(scope="module")
+def workers():
+    with eg.LocalCluster(2, ["fake_gpus"], engine="gpus") as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def gpus(workers):
+    with eg.connect(workers) as context:
+        yield context
+        context.sync()
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32)
+
+
+def trips(path):
+    """The ops that a profile shows to have gone through the host."""
+    names = {event["name"] for event in json.loads(path.read_text())["traceEvents"]}
+    return {name.split()[0] for name in names if name.endswith(" on the host")}
+
+
+def test_a_worker_lists_its_gpus_and_tensors_move_between_all_devices(gpus):
+    assert list(map(str, gpus.devices)) == [LOCAL, T0, G00, G01, T1, G10, G11]
+    for content in (normal(600, 500), np.arange(3, dtype=np.uint32), normal(3).astype(dtypes.bfloat16)):
+        x = eg.asarray(content, device=G00)
+        for device in (G01, T0, G00, G11, T0, G10, LOCAL):
+            x = x.to_device(device) + 1
+            content = content + content.dtype.type(1)
+            assert str(x.device) == device
+        np.testing.assert_array_equal(x, content)
+    with eg.device(TASKS[1]):
+        assert str(eg.ones(2).device) == T1
+        with eg.device("GPU:1"):
+            assert str(eg.ones(2).device) == G11
+    assert eg.asarray(["a", "b"], device=G00)[1].item() == "b"
+    with pytest.raises(InvalidArgumentError, match=r"unknown device .*GPU:2"):
+        eg.ones(1, device="GPU:2")
+
+
+def as_tensors(value):
+    if isinstance(value, list):
+        return [as_tensors(each) for each in value]
+    if not isinstance(value, np.ndarray | np.generic):
+        return value
+    return eg.asarray(value)
+
+
+def test_every_sample_holds_on_a_gpu_and_each_kernel_there_takes_some(gpus, tmp_path):
+    code = "import eagerly_core.torch_engine.gpu as gpu; print(*gpu.KERNELS)"
+    with_kernels = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert len(with_kernels) > 100 and with_kernels <= {op.name for op in BUILT_IN}
+    with eg.profile(tmp_path / "trace.json"), eg.device(G00):
+        for op in BUILT_IN:
+            for sample in op.samples():
+                found = getattr(eg.raw_ops, op.name)(*as_tensors(list(sample.inputs)), **sample.attrs)
+                wanted = sample.expect(*sample.inputs) if callable(sample.expect) else sample.expect
+                for y, answer in [(found, wanted)] if op.signature.has_one_output else zip(found, wanted, strict=True):
+                    assert (y.numpy().dtype, y.numpy().shape) == (y.dtype, np.shape(answer)), op
+                    if y.dtype in dtypes.INEXACT:
+                        tolerance = 1e-7 if y.numpy().real.dtype == np.float64 else 1e-4
+                        np.testing.assert_allclose(y, answer, tolerance, tolerance / 100, err_msg=op.name)
+                    else:
+                        np.testing.assert_array_equal(y, answer, op.name)
+        # The samples of these ops are all cases that their kernels leave to the host.
+        x, rows = normal(2, 4, 4, 3), np.array([1, 0, 1])
+        window = {"ksize": (1, 3, 3, 1), "strides": (1, 1, 1, 1), "padding": "SAME"}
+        for program in (
+            lambda x: eg.raw_ops.AvgPool(x, **window),
+            lambda x: eg.raw_ops.MaxPool(x, **window),
+            lambda x: eg.raw_ops._Index(x, [rows], key="*"),
+            lambda x: eg.raw_ops.UnsortedSegmentSum(x[0, 1:], rows, 3),
+            lambda x: eg.raw_ops.ScatterNd(rows[:, None], x[0, 1:], (3, 4, 3)),
+            lambda x: eg.raw_ops.SplitV(x, (1, 3), 1, num_split=2)[1],
+            lambda x: eg.raw_ops.TensorStridedSliceUpdate(x, (0,), (1,), (1,), x[1:] * 2),
+        ):
+            run = eg.value_and_grad(lambda x, program=program: eg.sum(eg.sin(program(x))))
+            with eg.device(LOCAL):
+                wanted = run(eg.asarray(x))
+            for y, answer in zip(run(eg.asarray(x)), wanted, strict=True):
+                np.testing.assert_allclose(y, answer, atol=1e-4)
+    names = [event["name"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]]
+    assert " ".join(name for name in with_kernels if names.count(name) == names.count(f"{name} on the host")) == ""
+
+
+def loss_of(p, tokens, images, labels):
+    h = p["table"][tokens]
+    qkv = eg.reshape(eg.nn.layer_norm(h) @ p["qkv"], (4, 6, 3, 2, 4))
+    h = h + eg.reshape(eg.nn.attention(qkv[:, :, 0], qkv[:, :, 1], qkv[:, :, 2], causal=True), h.shape)
+    seen = eg.nn.avg_pool2d(eg.nn.relu(eg.nn.conv2d(images, p["filter"], padding="same")))
+    features = eg.mean(eg.nn.gelu(h), axis=1) + eg.mean(eg.nn.max_pool2d(seen), axis=(1, 2))
+    return eg.mean(eg.nn.cross_entropy(features @ p["table"].T, labels))
+
+
+def training(device, compiled, optimizer=lambda p: eg.optim.Adam(p, 0.01, epsilon=1e-3, weight_decay=0.1)):
+    """The variables, and a function that takes a step."""
+    shapes = {"table": (10, 8), "qkv": (8, 24), "filter": (3, 3, 2, 8)}
+    with eg.device(device):
+        p = {name: eg.Variable(normal(*shape) / 2) for name, shape in shapes.items()}
+        batch = [eg.asarray(x) for x in (np.arange(24).reshape(4, 6) % 7, normal(4, 8, 8, 2), np.arange(4))]
+        updater = optimizer(p)
+
+    @compiled
+    def step(*batch):
+        with eg.GradientTape() as tape:
+            loss = loss_of(p, *batch)
+        updater.apply(tape.gradient(loss, p))
+        return loss
+
+    return p, eg.device(device)(lambda: step(*batch))
+
+
+def assert_trains_as_the_client(device, compiled, **options):
+    (found, step), (wanted, reference) = training(device, compiled, **options), training(LOCAL, compiled, **options)
+    for _ in range(3):
+        np.testing.assert_allclose(step(), reference(), rtol=1e-5)
+    for name in wanted:
+        np.testing.assert_allclose(found[name], wanted[name], atol=1e-5)
+    return step
+
+
+@WAYS
+def test_training_on_torchs_cpu_kernels_agrees_with_the_client(gpus, compiled):
+    assert_trains_as_the_client(T0, compiled)
+
+
+@WAYS
+@pytest.mark.parametrize("momentum", [None, 0, 0.9], ids=["adam", "sgd", "momentum"])
+def test_training_on_a_gpu_agrees_with_the_client_and_stays_there(gpus, compiled, momentum, tmp_path):
+    options = {} if momentum is None else {"optimizer": lambda p: eg.optim.SGD(p, 0.1, momentum=momentum)}
+    step = assert_trains_as_the_client(G01, compiled, **options)
+    with eg.profile(tmp_path / "trace.json"):
+        assert str(step().device) == G01
+    assert trips(tmp_path / "trace.json") == set()
+
+
+@pytest.mark.parametrize("device", [T0, G00])
+@pytest.mark.parametrize(
+    "attrs",
+    [
+        {"strides": (1, 2, 1, 1), "padding": "SAME"},
+        {"strides": (1, 1, 1, 1), "padding": "VALID", "dilations": (1, 2, 1, 1)},
+        {"strides": (1, 1, 1, 2), "padding": "SAME", "data_format": "NCHW"},
+        {"strides": (1, 1, 1, 1), "padding": "EXPLICIT", "explicit_paddings": (0, 0, 3, 0, 1, 2, 0, 0)},
+    ],
+)
+def test_grouped_convolutions_and_their_gradients_agree_with_the_client(gpus, device, attrs):
+    def run(x, w):
+        with eg.GradientTape() as tape:
+            tape.watch([x, w])
+            y = eg.sin(eg.raw_ops.Conv2D(x, w, **attrs))
+        return [y, *tape.gradient(y, [x, w])]
+
+    inputs = normal(2, 6, 8, 6), normal(3, 2, 3, 4)
+    found = run(*(eg.asarray(x, device=device) for x in inputs))
+    for y, wanted in zip(found, run(*(eg.asarray(x, dtype=eg.float64) for x in inputs)), strict=True):
+        np.testing.assert_allclose(y, wanted, atol=1e-4)
+
+
+@pytest.mark.parametrize("device", [T0, G00])
+@pytest.mark.parametrize("causal", [False, True])
+def test_masked_attention_and_its_gradients_agree_with_the_client(gpus, device, causal):
+    mask = normal(2, 1, 5, 7) > -0.5
+    mask[0, 0, 2] &= causal  # A query that sees nothing.
+    mask[:, :, :, 0] |= causal
+    run = eg.value_and_grad(lambda x: eg.sum(eg.sin(eg.nn.attention(*x, mask=mask, causal=causal))))
+    inputs = [normal(2, length, 3, 4, seed=seed) for seed, length in enumerate((5, 7, 7))]
+    value, slopes = run([eg.asarray(x, device=device) for x in inputs])
+    wanted, exact = run([eg.asarray(x, dtype=eg.float64) for x in inputs])
+    for found, answer in zip([value, *slopes], [wanted, *exact], strict=True):
+        np.testing.assert_allclose(found, answer, atol=1e-5)
+
+
+@pytest.mark.parametrize("device", [T0, G00])
+@pytest.mark.parametrize("approximate", [False, True])
+def test_gelu_keeps_the_digits_of_negative_inputs(gpus, device, approximate):
+    x = np.linspace(-8, 8, 4000, dtype=np.float32).reshape(40, 100).T
+    found = eg.nn.gelu(eg.asarray(x, device=device), approximate=approximate)
+    wanted = eg.nn.gelu(eg.asarray(x, dtype=eg.float64), approximate=approximate).numpy()
+    assert (abs(found.numpy() - wanted) <= abs(wanted) * 1.2e-7 * (8 + 2 * x * x)).all()
+
+
+def test_the_profile_shows_an_op_that_goes_through_the_host(gpus, tmp_path):
+    x = normal(40, 40)
+    with eg.profile(tmp_path / "trace.json"):
+        found = eg.linalg.det(eg.asarray(x, device=G00) / 4)
+    np.testing.assert_allclose(found, np.linalg.det(x / 4), rtol=1e-4)
+    assert (str(found.device), trips(tmp_path / "trace.json")) == (G00, {"MatrixDeterminant"})
+
+
+def test_a_wrong_index_on_a_gpu_gives_the_usual_error_and_the_gpu_goes_on(gpus):
+    x, wrong = eg.asarray(normal(3, 4), device=G00), eg.asarray([0, 9, 1], device=G00)
+    for mistake in (lambda: x[wrong], lambda: eg.Variable(x)[wrong], lambda: eg.nn.cross_entropy(x, wrong)):
+        with pytest.raises(InvalidArgumentError, match=r"9 is out of"):
+            mistake().numpy()
+    np.testing.assert_array_equal(x[eg.asarray([-1, 0], device=G00)], normal(3, 4)[[-1, 0]])
+
+
+@WAYS
+def test_a_function_may_span_a_workers_devices_and_loop(gpus, compiled):
+    scale = eg.Variable(2.0, device=T0)
+
+    @compiled
+    def run(x):
+        with eg.device(G00):
+            _, y = eg.while_loop(lambda at, y: at < 3, lambda at, y: (at + 1, y * scale), (0, x))
+        with eg.device(G11):
+            return y + 1
+
+    found = run(eg.asarray(normal(50), device=G01))
+    assert str(found.device) == G11
+    np.testing.assert_array_equal(found, normal(50) * 8 + 1)
+
+
+def test_loops_conds_and_their_gradients_run_inside_a_gpus_plan(gpus):
+    @eg.function
+    def run(x):
+        steps, y = eg.while_loop(lambda at, y: at < 3, lambda at, y: (at + 1, eg.tanh(y @ x)), (0, x))
+        return eg.cond(steps == 3, lambda: eg.sum(y), lambda: eg.sum(x))
+
+    found, wanted = (eg.grad(run)(eg.asarray(normal(8, 8) / 3, device=device)) for device in (G00, LOCAL))
+    np.testing.assert_allclose(found, wanted, atol=1e-5)
+
+
+def test_a_checkpoint_holds_a_gpus_variables_as_they_were(gpus, tmp_path):
+    v, other = eg.Variable(normal(50, 4), device=G00), eg.Variable(normal(7), device=T0)
+    v.assign_add(eg.ones((50, 4), dtype=eg.float32))
+    v[3] = 0  # On the host.
+    v.assign_sub(eg.ones((50, 4), dtype=eg.float32))
+    eg.checkpoint.save(tmp_path / "state", {"v": v, "tensor": v * 2, "other": other})
+    wanted = normal(50, 4) + 1
+    wanted[3] = 0
+    targets = {"v": eg.Variable(eg.zeros_like(v), device=G11), "other": eg.Variable(eg.zeros_like(other), device=G10)}
+    targets["tensor"] = eg.Variable(eg.zeros_like(v), device=T1)
+    eg.checkpoint.restore(tmp_path / "state", targets)
+    np.testing.assert_array_equal(targets["v"] + 0, wanted - 1)
+    np.testing.assert_array_equal(targets["tensor"], 2 * (wanted - 1))
+    np.testing.assert_array_equal(targets["other"], normal(7))
+
+
+@WAYS
+@pytest.mark.parametrize("members", [[G00, G10], [G00, G01, G10, G11]], ids=["one each", "two each"])
+def test_gpus_train_together(gpus, compiled, members):
+    replicas = eg.ParallelDevice(members)
+    x, w = replicas.shard(normal(40, 50)), eg.Variable(np.ones(50, np.float32), device=replicas)
+    optimizer = eg.optim.SGD(w, 0.1)
+    step = compiled(lambda x: optimizer.apply(eg.collectives.all_reduce(eg.grad(lambda w: eg.sum(x @ w))(w))))
+    with eg.device(replicas):
+        step(x)
+        copies = replicas.unpack(w + 0)
+    assert [str(each.device) for each in copies] == members
+    np.testing.assert_allclose(copies[-1], 1 - 0.1 * normal(40, 50).sum(0), atol=1e-5)
+
+
+@pytest.mark.parametrize("members", [[G00, G10], [G00, G01, G10, G11]], ids=["one each", "two each"])
+def test_a_mesh_of_gpus_computes_as_numpy_does(gpus, members, monkeypatch):
+    lower_thresholds(monkeypatch)
+    content = normal(40, 6)
+    x = eg.asarray(content, device=eg.Mesh(members))
+    assert len(x.sharding.bounds) == len(members) + 1
+    for program in (lambda x: x.T @ (x - x.mean(axis=0)), lambda x: np.sort(x[5:, 0]), lambda x: x[::-1] + x):
+        np.testing.assert_allclose(program(x), program(content), atol=1e-4)
+
+
+def test_a_full_gpu_spills_to_the_host_and_refuses_only_what_cannot_fit(monkeypatch):
+    monkeypatch.setenv("GPU_BYTES", str(100 << 20))
+    with eg.LocalCluster(1, ["fake_gpus"], engine="gpus") as cluster, eg.connect(cluster), eg.device(G00):
+        ones, total = eg.ones(4 << 20, dtype=eg.float32), eg.Variable(eg.zeros(4 << 20, dtype=eg.float32))
+        for x in [ones * factor for factor in range(10)]:  # 160 MiB.
+            total.assign_add(x)
+        with pytest.raises(ResourceExhaustedError, match="does not fit in the GPU's memory"):
+            eg.concat([ones] * 8).numpy()
+        assert eg.min(total).item() == eg.max(total).item() == 45
+
+
+def test_a_gpu_keeps_its_name_through_a_restart(gpus, workers):
+    device = eg.ones(1, device=G10).device
+    gpus.sync()
+    workers.restart(TASKS[1])
+    gpus.recover(2)
+    assert eg.sum(eg.ones(40, device=device)).item() == 40
+
+
+def test_the_client_and_other_workers_never_import_torch():
+    code = "import sys, eagerly, eagerly_server.worker, eagerly_server.cli; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_without_torch_the_engine_names_its_extra(tmp_path):
+    (tmp_path / "no_torch.py").write_text("import sys\nsys.modules['torch'] = None")
+    command = [*EAGERLY, "worker", "--engine", "torch", "--plugin", tmp_path / "no_torch.py"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=30)
+    assert done.returncode and "install eagerly with its [torch] extra" in done.stderr
