@@ -39,7 +39,7 @@ WAYS = {
     "relay": {"route": "relay"},
 }
 # Started once by libraries, for the life of the process.
-LIBRARY_THREADS = ("fsspec", "zarr", "asyncio_", "pytest_timeout", "Dummy-")
+LIBRARY_THREADS = ("tqdm_monitor", "fsspec", "zarr", "asyncio_", "pytest_timeout", "Dummy-")
 shared_pids = set()
 
 

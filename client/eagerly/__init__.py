@@ -32,6 +32,7 @@ from eagerly._runtime.devices import device as device
 from eagerly._runtime.devices import transfer_guard as transfer_guard
 from eagerly._tensor import Tensor as Tensor
 from eagerly._tensor import raw_ops as raw_ops
+from eagerly._torch_import import from_torch as from_torch
 from eagerly._tracing import *  # noqa: F403
 from eagerly._variable import Variable as Variable
 from eagerly.graph import op_def as op_def

@@ -194,7 +194,7 @@ _JOIN = Op("join", Signature("parts: N * T -> whole: T"), identity.kernel, None)
 _PARTS = Op("parts", Signature("whole: T -> parts: N * T"), identity.kernel, None)
 
 
-def _mesh_of(x: Tensor) -> Mesh:
+def mesh_of(x: Tensor) -> Mesh:
     mesh = Mesh.__new__(Mesh)
     mesh._backend = x._value.backend  # type: ignore[assignment]
     mesh.members = mesh._backend.members
@@ -203,12 +203,12 @@ def _mesh_of(x: Tensor) -> Mesh:
 
 @_JOIN.gradient
 def _(f: OpBuilder, node: Node, dy: Tensor) -> list[Tensor]:
-    return _mesh_of(dy).parts(dy)
+    return mesh_of(dy).parts(dy)
 
 
 @_PARTS.gradient
 def _(f: OpBuilder, node: Node, *dys: Tensor | None) -> list[Tensor]:
-    mesh, axis = _mesh_of(node.inputs[0]), node.inputs[0].sharding.axis
+    mesh, axis = mesh_of(node.inputs[0]), node.inputs[0].sharding.axis
     terms = [f.ZerosLike(y, device=y.device) if dy is None else dy for dy, y in zip(dys, node.outputs, strict=True)]
     if axis is not None:
         return [mesh.join(terms, axis)]
