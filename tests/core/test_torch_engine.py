@@ -192,11 +192,10 @@ def test_masked_attention_and_its_gradients_agree_with_the_client(gpus, device, 
         np.testing.assert_allclose(found, answer, atol=1e-5)
 
 
-@pytest.mark.parametrize("device", [T0, G00])
 @pytest.mark.parametrize("approximate", [False, True])
-def test_gelu_keeps_the_digits_of_negative_inputs(gpus, device, approximate):
+def test_gelu_keeps_the_digits_of_negative_inputs_on_a_gpu(gpus, approximate):
     x = np.linspace(-8, 8, 4000, dtype=np.float32).reshape(40, 100).T
-    found = eg.nn.gelu(eg.asarray(x, device=device), approximate=approximate)
+    found = eg.nn.gelu(eg.asarray(x, device=G00), approximate=approximate)
     wanted = eg.nn.gelu(eg.asarray(x, dtype=eg.float64), approximate=approximate).numpy()
     assert (abs(found.numpy() - wanted) <= abs(wanted) * 1.2e-7 * (8 + 2 * x * x)).all()
 

@@ -11,27 +11,11 @@ from eagerly_core.engines import Engine
 from eagerly_core.engines.base import Kernel
 from eagerly_core.engines.numpy import NumPyEngine
 from eagerly_core.ops.floats import is_moderate
-from eagerly_core.torch_engine import flash
+from eagerly_core.torch_engine.cpu_kernels import FASTER
 from eagerly_core.torch_engine.gpu import GpuEngine
 from eagerly_core.torch_engine.gpu_array import GpuArray
-from eagerly_core.torch_engine.table import KERNELS, static_inputs
+from eagerly_core.torch_engine.table import static_inputs
 from eagerly_core.torch_engine.tensors import as_array, as_tensor
-
-# Torch adds a row in a few running totals, which lose digits if it is longer than this.
-_LONGEST_SUM = 1024
-
-
-def _on_short_rows(kernel: Kernel) -> Kernel:
-    return lambda attrs, x: kernel(attrs, x) if x.shape[-1] <= _LONGEST_SUM else None
-
-
-_NAMES = "Conv2D Conv2DBackpropInput Conv2DBackpropFilter AvgPoolGrad MaxPool MaxPoolGrad Erf Erfc Softplus _Gelu"
-_FASTER: dict[str, Kernel] = {name: KERNELS[name] for name in _NAMES.split()} | {
-    "Softmax": _on_short_rows(KERNELS["Softmax"]),
-    "LogSoftmax": _on_short_rows(KERNELS["LogSoftmax"]),
-    "_Attention": flash.attention,
-    "_AttentionGrad": flash.attention_grad,
-}
 
 
 class TorchEngine(NumPyEngine):
@@ -58,9 +42,8 @@ class TorchEngine(NumPyEngine):
             gpu.synchronize()
 
     def bind(self, op: Any, attrs: Mapping[str, Any], runtime: Any) -> Kernel:
-        usual, faster = super().bind(op, attrs, runtime), _FASTER.get(op.name)
-        # Torch's exact GELU is faster only in a form that loses digits.
-        if faster is None or attrs["T"] != dtypes.float32 or attrs.get("approximate") is False:
+        usual, faster = super().bind(op, attrs, runtime), FASTER.get(op.name)
+        if faster is None or attrs["T"] != dtypes.float32:
             return usual
         statics = static_inputs(op, attrs)
         has_one_output, smallest = op.signature.has_one_output, self.smallest

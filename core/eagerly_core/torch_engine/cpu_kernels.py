@@ -1,17 +1,28 @@
-"""Attention by torch's flash kernels for a CPU."""
+"""The float32 kernels that are faster on a CPU than NumPy's, and as accurate.
+
+GELU is not among them: torch's fused kernel loses the digits of negative inputs.
+"""
 
 from typing import Any
 
 import torch
 
+from eagerly_core.ops.registry import Kernel
+from eagerly_core.torch_engine import arithmetic, images  # noqa: F401
 from eagerly_core.torch_engine.layers import heads_first
-from eagerly_core.torch_engine.table import Attrs, widened
+from eagerly_core.torch_engine.table import KERNELS, Attrs
 from eagerly_core.torch_engine.tensors import Tensor
 
 _forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 # The backward kernel finds the weights from the rounded offsets, so larger ones would cost it digits.
 _LARGEST_OFFSET = 32
+# Softmax adds a row in a few running totals, which lose digits if it is longer.
+_LONGEST_ROW = 1024
+
+
+def _on_short_rows(kernel: Kernel) -> Kernel:
+    return lambda attrs, x: kernel(attrs, x) if x.shape[-1] <= _LONGEST_ROW else None
 
 
 def _operands(*tensors: Tensor) -> list[Tensor]:
@@ -29,8 +40,7 @@ def _suits(attrs: Attrs, q: Tensor, v: Tensor) -> bool:
     return bool(q.shape[3] == v.shape[3] and attrs["scale"] > 0)
 
 
-@widened
-def attention(attrs: Attrs, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Any:
+def _attention(attrs: Attrs, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Any:
     if not _suits(attrs, q, v):
         return None
     y, offsets = _forward(*_operands(q, k, v), **_options(attrs, q, k, bias))
@@ -38,11 +48,18 @@ def attention(attrs: Attrs, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> An
     return [*heads_first(y), offsets[..., None]] if offsets.all() else None
 
 
-@widened
-def attention_grad(
+def _attention_grad(
     attrs: Attrs, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, y: Tensor, offsets: Tensor, dy: Tensor
 ) -> Any:
-    # Offsets that were stored in 16 bits are too coarse.
-    if not _suits(attrs, q, v) or attrs["T"].itemsize < 4 or offsets.abs().max() > _LARGEST_OFFSET:
+    if not _suits(attrs, q, v) or offsets.abs().max() > _LARGEST_OFFSET:
         return None
     return heads_first(*_backward(*_operands(dy, q, k, v, y), offsets[..., 0], **_options(attrs, q, k, bias)))
+
+
+_AS_THEY_ARE = "Conv2D Conv2DBackpropInput Conv2DBackpropFilter AvgPoolGrad MaxPool MaxPoolGrad Erf Erfc Softplus"
+FASTER: dict[str, Kernel] = {name: KERNELS[name] for name in _AS_THEY_ARE.split()} | {
+    "Softmax": _on_short_rows(KERNELS["Softmax"]),
+    "LogSoftmax": _on_short_rows(KERNELS["LogSoftmax"]),
+    "_Attention": _attention,
+    "_AttentionGrad": _attention_grad,
+}
