@@ -158,6 +158,13 @@ class VariableHandle:
             if self._initialized is not None:
                 self._initialized.add(storage)
 
+    def assign_elsewhere(self, value: OnDisk) -> None:
+        """Assigns a value of the declared dtype and shape, which stays out of the host's memory until it is needed."""
+        with self.storage.lock:
+            self.storage.array, self.storage.spilled = None, value
+            if self._initialized is not None:
+                self._initialized.add(self.storage)
+
     def combine(self, ufunc: np.ufunc, operand: Any) -> None:
         """Replaces the value with `ufunc(value, operand)`."""
         storage = self.storage

@@ -92,6 +92,7 @@ def test_every_sample_holds_on_a_gpu_and_each_kernel_there_takes_some(gpus, tmp_
             lambda x: eg.raw_ops._Index(x, [rows], key="*"),
             lambda x: eg.raw_ops.UnsortedSegmentSum(x[0, 1:], rows, 3),
             lambda x: eg.raw_ops.ScatterNd(rows[:, None], x[0, 1:], (3, 4, 3)),
+            lambda x: eg.scan(lambda total, row: (eg.tanh(total + row), total), x[0, 0], x[1])[1],
             lambda x: eg.raw_ops.SplitV(x, (1, 3), 1, num_split=2)[1],
             lambda x: eg.raw_ops.TensorStridedSliceUpdate(x, (0,), (1,), (1,), x[1:] * 2),
         ):
@@ -153,6 +154,7 @@ def test_training_on_a_gpu_agrees_with_the_client_and_stays_there(gpus, compiled
     with eg.profile(tmp_path / "trace.json"):
         assert str(step().device) == G01
     assert trips(tmp_path / "trace.json") == set()
+    assert ("function call" in (tmp_path / "trace.json").read_text()) == (compiled is eg.function)
 
 
 @pytest.mark.parametrize("device", [T0, G00])

@@ -95,6 +95,20 @@ def _index_grad(attrs: Attrs, shape: list[int], dy: Tensor, *indices: Tensor) ->
     return _added_to_zeros(shape, indices[0], dy) if _picks_rows(attrs, indices) else None
 
 
+@kernel("_IndexUpdate")
+def _index_update(attrs: Attrs, x: Tensor, value: Tensor, *indices: Tensor) -> Tensor:
+    """Only for one row, since a GPU would write repeated ones in any order."""
+    if not _picks_rows(attrs, indices) or indices[0].ndim or not _are_within(indices[0], len(x)):
+        return None
+    return x.index_copy(0, indices[0].long()[None], value.expand(1, *x.shape[1:]))
+
+
+@kernel("TensorScatterAdd")
+def _scatter_add(attrs: Attrs, x: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
+    added = _scatter(attrs, indices, rows, list(x.shape))
+    return None if added is None else added.add_(x)
+
+
 @kernel("ScatterNd")
 def _scatter(attrs: Attrs, indices: Tensor, rows: Tensor, shape: list[int]) -> Tensor:
     return _added_to_zeros(shape, indices, rows) if indices.shape[-1] == 1 else None

@@ -44,10 +44,9 @@ def _gather(memory: GpuMemory, attrs: Attrs, variable: VariableHandle, indices: 
 
 
 def _assign(memory: GpuMemory, attrs: Attrs, variable: VariableHandle, value: GpuArray) -> tuple[()] | None:
-    if Spec(value.dtype, value.shape) != variable.held or not variable.is_initialized():
+    if Spec(value.dtype, value.shape) != variable.held:
         return None
-    with variable.storage.lock:
-        variable.storage.array, variable.storage.spilled = None, value
+    variable.assign_elsewhere(value)
     return ()
 
 
