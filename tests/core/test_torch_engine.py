@@ -313,3 +313,17 @@ def test_without_torch_the_engine_names_its_extra(tmp_path):
     command = [*EAGERLY, "worker", "--engine", "torch", "--plugin", tmp_path / "no_torch.py"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=30)
     assert done.returncode and "install eagerly with its [torch] extra" in done.stderr
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_adam_on_a_large_variable_takes_the_same_steps_and_leaves_earlier_reads_alone(gpus, transposed):
+    def trained(device):
+        w = eg.Variable(normal(128, 128), device=device)
+        optimizer, first = eg.optim.Adam([w], 0.01, epsilon=1e-3, weight_decay=0.1), w.read()
+        for seed in range(1, 4):
+            gradient = eg.asarray(normal(128, 128, seed=seed), device=device)
+            optimizer.apply([gradient.T if transposed else gradient])
+        np.testing.assert_array_equal(first.numpy(), normal(128, 128))
+        return w.numpy()
+
+    np.testing.assert_allclose(trained(T0), trained(LOCAL), atol=1e-6)

@@ -10,7 +10,9 @@ from eagerly_core.dtypes import Array
 from eagerly_core.engines import Engine
 from eagerly_core.engines.base import Kernel
 from eagerly_core.engines.numpy import NumPyEngine
+from eagerly_core.library.state.optimizer_ops import adam_in_tiles, adam_step, apply_adam
 from eagerly_core.ops.floats import is_moderate
+from eagerly_core.ops.room import room
 from eagerly_core.torch_engine.cpu_kernels import FASTER
 from eagerly_core.torch_engine.gpu import GpuEngine
 from eagerly_core.torch_engine.gpu_array import GpuArray
@@ -41,7 +43,19 @@ class TorchEngine(NumPyEngine):
         for gpu in self._gpus:
             gpu.synchronize()
 
+    def _adam(self, value: Array, m: Array, v: Array, count: int, grad: Array, settings: list[Any]) -> None:
+        arrays = value, m, v
+        if grad.size < self.smallest or not all(x.dtype == dtypes.float32 and x.flags.c_contiguous for x in arrays):
+            return adam_in_tiles(value, m, v, count, grad, settings)
+        names = "lr", "beta1", "beta2", "eps", "weight_decay"
+        options = dict(zip(names, map(float, settings), strict=True), amsgrad=False, maximize=False)
+        with room(0 if grad.flags.c_contiguous else grad.nbytes):
+            tensors = as_tensor(value), as_tensor(grad).contiguous(), as_tensor(m), as_tensor(v)
+            torch.ops.aten._fused_adamw_(*([x] for x in tensors), [], [torch.tensor(float(count))], **options)
+
     def bind(self, op: Any, attrs: Mapping[str, Any], runtime: Any) -> Kernel:
+        if op is apply_adam:
+            return lambda var, m, v, step, *rest: adam_step(self._adam, var, m, v, step, list(rest[:-1]), rest[-1])
         usual, faster = super().bind(op, attrs, runtime), FASTER.get(op.name)
         if faster is None or attrs["T"] != dtypes.float32:
             return usual

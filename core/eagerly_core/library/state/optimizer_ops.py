@@ -1,5 +1,6 @@
 """Optimizer steps as single ops, so that a step on one variable is made or skipped as a whole."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -73,6 +74,12 @@ def _adam(value: Array, m: Array, v: Array, count: int, grad: Array, settings: l
     return change.astype(value.dtype, copy=False)
 
 
+def adam_in_tiles(value: Array, m: Array, v: Array, count: int, grad: Array, settings: list[Any]) -> None:
+    for tile in tiles_of(grad.shape, [grad], TILE_BYTES // m.itemsize):
+        key: Any = (*tile, ...)
+        value[key] -= _adam(value[key], m[key], v[key], count, grad[key], settings)
+
+
 _ADAM_INPUTS = "var: resource, m: resource, v: resource, step: resource, settings: Tsettings, grad: T"
 _ADAM_ATTRS = "T: {float}; Tsettings: list(type)"
 
@@ -90,6 +97,19 @@ def apply_adam(
     var: VariableHandle, m: VariableHandle, v: VariableHandle, step: VariableHandle, settings: list[Any], grad: Any
 ) -> tuple[()]:
     """`settings` are the learning rate, both betas, epsilon and the weight decay."""
+    return adam_step(adam_in_tiles, var, m, v, step, settings, grad)
+
+
+def adam_step(
+    in_place: Callable[..., None],
+    var: VariableHandle,
+    m: VariableHandle,
+    v: VariableHandle,
+    step: VariableHandle,
+    settings: list[Any],
+    grad: Any,
+) -> tuple[()]:
+    """An engine may bring its own `in_place`, which does what `adam_in_tiles` does."""
     _check_gradient(var, spec_of(grad))
     count = step.read() + 1
     if any(type(each) is not VariableHandle for each in (var, m, v)):  # A stand-in takes its writes one by one.
@@ -100,13 +120,11 @@ def apply_adam(
         v.assign(second)
     else:
 
-        def in_tiles(value: Array, first: Array, second: Array) -> None:
-            for tile in tiles_of(grad.shape, [grad], TILE_BYTES // first.itemsize):
-                key: Any = (*tile, ...)
-                value[key] -= _adam(value[key], first[key], second[key], int(count), grad[key], settings)
+        def write(value: Array, first: Array, second: Array) -> None:
+            in_place(value, first, second, int(count), grad, settings)
 
         # Nothing is written until all three may be.
-        var.update(lambda value: m.update(lambda first: v.update(lambda second: in_tiles(value, first, second))))
+        var.update(lambda value: m.update(lambda first: v.update(lambda second: write(value, first, second))))
     step.assign(count)
     return ()
 
