@@ -8,9 +8,9 @@ import tempfile
 import numpy as np
 import torch
 import torch.distributed as dist
-from gpu import OURS, RATE, THEIRS, problem, resnet, timed, transformer
 
 import eagerly as eg
+from gpu import OURS, RATE, THEIRS, problem, resnet, timed, transformer
 
 OURS.tanh, OURS.sigmoid, THEIRS.tanh, THEIRS.sigmoid = eg.tanh, eg.nn.sigmoid, torch.tanh, torch.sigmoid
 
@@ -94,9 +94,7 @@ def main():
     for engine in ("numpy", "torch"):
         with eg.LocalCluster(workers=2, engine=engine) as cluster, eg.connect(cluster) as ctx:
             columns.append([on_a_mesh(ctx, model, *given) for model, given in PROBLEMS.items()])
-    print(
-        "| Model | PyTorch, ms | Default engine, times its speed | Torch engine, times its speed |\n|---|---|---|---|"
-    )
+    print("| Model | PyTorch, ms | Default engine / PyTorch | Torch engine / PyTorch |\n|---|---|---|---|")
     for model, (seconds, loss), *ours in zip(PROBLEMS, *columns, strict=True):
         np.testing.assert_allclose([answer for _, answer in ours], loss, rtol=1e-2, err_msg=model.__name__)
         print(f"| {model.__name__} | {seconds * 1e3:.0f} |", *(f"{seconds / each:.2f} |" for each, _ in ours))
