@@ -158,13 +158,14 @@ def test_detach_and_no_grad_stop_gradients(worker):
     assert_trains_alike(module, eg.from_torch(module, (x,), device=worker), (x,))
 
 
-def test_a_sparse_embedding_has_a_sparse_gradient(worker):
-    module, ids = nn.Embedding(9, 2, sparse=True), torch.tensor([[1, 4, 1]])
+@pytest.mark.parametrize("sparse", [False, True])
+def test_an_embedding_has_a_sparse_gradient_only_if_pytorchs_has(worker, sparse):
+    module, ids = nn.Embedding(9, 2, sparse=sparse), torch.tensor([[1, 4, 1]])
     model = eg.from_torch(module, (ids,), device=worker)
     assert_trains_alike(module, model, (ids,))
     with eg.GradientTape() as tape:
         total = eg.sum(model(ids))
-    assert isinstance(tape.gradient(total, model.variables)["weight"], eg.IndexedSlices)
+    assert isinstance(tape.gradient(total, model.variables)["weight"], eg.IndexedSlices) == sparse
     with pytest.raises(InvalidArgumentError):
         model(-ids).numpy()
 
@@ -209,3 +210,22 @@ def test_bad_arguments(worker):
 
 def test_importing_eagerly_does_not_import_torch():
     subprocess.run([sys.executable, "-c", "import sys, eagerly; assert 'torch' not in sys.modules"], check=True)
+
+
+def test_attention_with_dropout_is_right_on_average(mesh):
+    (q, k, v), mask = torch.randn(3, 1, 2, 3, 4), torch.tensor([[True, False, True], [False] * 3, [True] * 3])
+    attend = nn.functional.scaled_dot_product_attention
+    many = [x.repeat(3000, 1, 1, 1) for x in (q, k, v)]
+    model = eg.from_torch(Calls(lambda *inputs: attend(*inputs, dropout_p=0.3)), (*many, mask), device=mesh)
+    found = model(*(mesh.shard(x.numpy()) for x in many), mask).numpy()
+    np.testing.assert_allclose(found.mean(0), attend(q, k, v, mask)[0], atol=0.1)
+    assert found.std(0).max() > 0.2
+
+
+def test_shapes_that_depend_on_data(mesh):
+    module, x = Calls(lambda x: (x[x > 0].view(-1, 1) * 2, x.nonzero(), torch.empty(2, 3).fill_(1))), torch.ones(3)
+    model = eg.from_torch(module, (x,), device=mesh)
+    x[1] = 0
+    assert_same(model(mesh.shard(x.numpy())), module(x))
+    with pytest.raises(UnimplementedError, match="depends on data"):
+        eg.function(model)(mesh.shard(x.numpy()))

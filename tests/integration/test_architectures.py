@@ -6,7 +6,7 @@ import transformers as hf
 from torch import nn
 
 import eagerly as eg
-from torch_models import assert_trains_alike
+from torch_models import assert_same, assert_trains_alike
 
 SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 24}
 TWO_SIDES = {
@@ -109,3 +109,13 @@ def test_outputs_and_gradients_are_pytorchs(name, module_ctx):
     assert_trains_alike(module, model, (), inputs, place=mesh.shard)
     split = model.placed(mesh, split=lambda name, shape: 0 if len(shape) > 1 else None)
     assert_trains_alike(module, split, (), inputs, place=mesh.shard, wrap=eg.function)
+
+
+def test_an_output_keeps_its_class_through_a_traced_function(module_ctx):
+    module, inputs = ARCHITECTURES["bert"]()
+    model = eg.from_torch(module.eval(), (), inputs, device=module_ctx.tasks("worker")[0])
+    expected, traced = module(**inputs), eg.function(model)
+    for _ in range(2):
+        found = traced(**{name: eg.asarray(x.numpy()) for name, x in inputs.items()})
+        assert type(found) is type(expected) and found.attentions is None
+        assert_same([found.loss, found["logits"], found[1]], [expected.loss, expected.logits, expected.logits])

@@ -49,7 +49,7 @@ THROUGH = {
     **dict.fromkeys((f"replication_pad{rank}d" for rank in (2, 3)), functional("pad")),
 }
 FUSED = functional("linear", "layer_norm", "rms_norm", "silu", "cross_entropy", "scaled_dot_product_attention")
-# Their values are arbitrary, so tests/client/test_from_torch.py checks what can be said of them.
+# Their values are arbitrary. tests/client/test_from_torch.py checks the distributions of the random ones.
 ARBITRARY = {"empty", "empty_strided", "rand", "randn", "randperm", "native_dropout"}
 
 x, image, w = torch.randn(3, 4), torch.randn(2, 4, 5, 5), torch.randn(4, 2, 3, 3)

@@ -54,9 +54,20 @@ def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
             object.__setattr__(changed, name, map_leaves(function, item))
         return changed
     if isinstance(nest, dict):
-        return {key: map_leaves(function, item) for key, item in nest.items()}
+        mapped = {key: map_leaves(function, item) for key, item in nest.items()}
+        return mapped if (named := fields(nest)) is None else _both(type(nest), mapped, named)
     items = [map_leaves(function, item) for item in nest]
     return getattr(nest, "_make", type(nest))(items)
+
+
+def _both(kind: Any, items: dict[str, Any], attributes: dict[str, Any]) -> Any:
+    """A dataclass that is also a dict of its fields, as Hugging Face's outputs are."""
+    made = kind.__new__(kind)
+    for name, item in attributes.items():
+        object.__setattr__(made, name, items.get(name, item))
+    for key, item in items.items():
+        made[key] = item
+    return made
 
 
 def pack(like: Any, leaves: Iterable[Any]) -> Any:

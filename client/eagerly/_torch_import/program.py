@@ -10,6 +10,7 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from eagerly import _math as xp
+from eagerly._indexing import sized
 from eagerly._math.arguments import cast
 from eagerly._runtime.backend import Device
 from eagerly._tensor import Tensor, raw_ops
@@ -19,7 +20,7 @@ from eagerly._torch_import.inputs import Inputs, expression
 from eagerly._torch_import.rules.layers import dropout_without_mask
 from eagerly._variable import Variable
 from eagerly_core import dtypes
-from eagerly_core.errors import EagerlyError
+from eagerly_core.errors import EagerlyError, UnimplementedError
 
 # Arguments that say how a result is stored. Its dtype is read from the graph instead.
 _STORAGE = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
@@ -94,6 +95,10 @@ def _typed(result: Any, dtype: Any) -> Any:
     if isinstance(dtype, list):
         return [_typed(*pair) for pair in zip(result, dtype, strict=True)]
     x = Tensor(result._value)
+    if x.size is None:
+        x = Tensor(sized(x._value))
+        if x.size is None:
+            raise UnimplementedError("the model has a shape that depends on data, so it cannot run inside eg.function")
     return xp.astype(x, dtype) if x._value.weak else cast(x, dtype)
 
 

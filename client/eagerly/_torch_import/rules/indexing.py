@@ -3,7 +3,6 @@
 from typing import Any
 
 from eagerly import _math as xp
-from eagerly._indexing import sized
 from eagerly._math.arguments import cast
 from eagerly._tensor import Tensor, raw_ops
 from eagerly._torch_import.rules.arranging import replaced
@@ -122,7 +121,7 @@ def _(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
 
 @rule("nonzero")
 def _(x: Tensor) -> Tensor:
-    found = Tensor(sized(raw_ops.Where(with_axis(x) != 0 if x.dtype != dtypes.bool_ else with_axis(x))._value))
+    found: Tensor = raw_ops.Where(cast(with_axis(x), dtypes.bool_))
     return found if x.ndim else found[:, :0]
 
 
@@ -136,8 +135,10 @@ def embedding(table: Any, ids: Any, padding: int, by_frequency: bool, sparse: bo
     ids = xp.asarray(ids)
     # A negative id would count from the end. It is made too large instead, which is an error, as in PyTorch.
     checked = xp.where(ids < 0, table.shape[0] - ids, ids)
-    is_sparse = sparse and isinstance(table, Variable)
-    rows: Tensor = table.gather(checked) if is_sparse else xp.take(xp.asarray(table), checked, axis=0)
+    if sparse and isinstance(table, Variable):
+        rows = table.gather(checked)
+    else:  # The reshape makes the gradient dense, so that Adam updates every row, as PyTorch's does.
+        rows = xp.take(raw_ops.Reshape(xp.asarray(table), table.shape), checked, axis=0)
     if by_frequency:
         counts = _added(xp.zeros(table.shape[:1], dtype=rows.dtype, device=rows.device), ids, xp.ones_like(ids))
         rows = _scaled_gradient(rows, 1 / xp.take(counts, ids)[..., None])
