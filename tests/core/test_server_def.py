@@ -107,7 +107,7 @@ def job_bytes(**job):
         ({"w": {-1: "a:1"}}, "-1 in job 'w' is not a task index"),
         ({"w": {True: "a:1"}}, "True in job 'w' is not a task index"),
         ({"w/x": ["a:1"]}, "'w/x' is not a job name"),
-        ({"w": {"a:1", "b:1"}}, "the job 'w' is"),
+        ({"w": {"a:1"}}, "the job 'w' is"),
         ({"w": [f"a:{port}" for port in range(1, 10_002)]}, "at most 10000 tasks"),
         ('{"w": ["a:1"], "w": ["b:1"]}', "key 'w' is repeated"),
         ("w:\n  0: a:1\n  0: b:1", "key '0' is repeated"),

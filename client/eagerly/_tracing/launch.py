@@ -10,6 +10,7 @@ import numpy as np
 from eagerly._cluster.remote import RemoteBackend
 from eagerly._runtime.backend import LOCAL_PULL, Backend, Device, Part, Value, execute_together
 from eagerly._runtime.scope import SCOPE, scoped
+from eagerly._tracing import all_reduces
 from eagerly._tracing.sites import Placement
 from eagerly._tracing.stepwise import Stepwise
 from eagerly_core.errors import InvalidArgumentError
@@ -73,7 +74,7 @@ class Launcher:
             devices[name] = device
             return name
 
-        parts, outputs, copies = partition.partition(function, device_of)
+        parts, outputs, copies = partition.partition(all_reduces.combine(function, device_of), device_of)
         by_task = {device.task: device for _, device in sorted(devices.items(), reverse=True)}
         self._writes = function.writes
         self._stepwise = None

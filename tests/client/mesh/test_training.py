@@ -1,5 +1,8 @@
 """One model's code, on one device and on a mesh: with split data, split weights, or both."""
 
+import collections
+import json
+
 import numpy as np
 import pytest
 
@@ -144,3 +147,20 @@ def test_a_bad_index_leaves_a_split_variable_as_it_was(mesh):
     with pytest.raises(eg.errors.InvalidArgumentError, match="out of range"):
         v.scatter_add([0, 6], np.ones((2, 2))).numpy()
     assert_same(mesh, v, np.zeros((6, 2)))
+
+
+@pytest.mark.parametrize("keeps_a_term", [False, True])
+def test_a_traced_step_reduces_the_gradients_of_shared_weights_together(mesh, tmp_path, keeps_a_term):
+    x, w = _rng.normal(size=(5, 7, 3)), _rng.normal(size=(2, 3, 3))
+
+    def totals(x, w):
+        terms = [x[at].T @ (x[at] @ w[at % 2]) for at in range(5)]
+        return terms[0] + terms[2] + terms[4], terms[1] + terms[3], x[0].sum(0), terms[2] if keeps_a_term else w[0]
+
+    step, inputs = eg.function(totals), (mesh.shard(x, 1), mesh.replicate(w))
+    with eg.profile(tmp_path / "trace.json", top=0):
+        for found, expected in zip(step(*inputs), totals(x, w), strict=True):
+            np.testing.assert_allclose(found.numpy(), expected)
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    per_task = collections.Counter(each["pid"] for each in events if each["name"] == "all_reduce")
+    assert set(per_task.values()) == {1 + keeps_a_term}  # A term that is kept is reduced before it is added.

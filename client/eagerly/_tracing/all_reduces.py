@@ -1,0 +1,126 @@
+"""A pass that gives a traced function fewer all-reduces, since each makes its members wait for one another.
+
+An all-reduce is put off until its result is needed. If that is only added to another's, as the gradients of a shared
+weight are, the members add first and reduce once. Those that are due together travel together.
+"""
+
+import collections
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from eagerly_core import dtypes
+from eagerly_core.collectives import collective
+from eagerly_core.graph import ir
+from eagerly_core.graph.ir import Edge, Function, Node
+from eagerly_core.library.control.identity import const
+
+# The inputs of one all-reduce live until all its outputs are made, so this bounds the extra memory.
+_BUCKET_BYTES = 8 << 20
+
+
+class _Due(NamedTuple):
+    """An all-reduce of one tensor. `inputs` are edges of the new graph, and `results` are edges of the old."""
+
+    node: Node
+    devices: tuple[str, ...]
+    inputs: Sequence[Edge]
+    results: Sequence[Edge]
+
+
+def combine(function: Function, device_of: Callable[[Node], str]) -> Function:
+    if not any(node.op is collective or node.functions for node in function.nodes):
+        return function
+    return function if any(node.control for node in function.nodes) else _Pass(function, device_of).run()
+
+
+def _is_plain_sum(node: Node) -> bool:
+    attrs = node.attrs
+    return (
+        node.op is collective
+        and (attrs["kind"], attrs["reduction"], attrs["size"]) == ("all_reduce", "sum", len(node.inputs))
+        and not (attrs["transposed"] or attrs["timeout"] or attrs["structure"])
+        and node.specs[0].dtype in (dtypes.float32, dtypes.float64)
+        and all(edge.spec.size is not None for edge in node.inputs)
+        # Where other nodes leave their outputs is known only once the function is partitioned.
+        and not any(edge.node.functions or edge.node.op.split or edge.node.op is const for edge in node.inputs)
+    )
+
+
+class _Pass:
+    def __init__(self, function: Function, device_of: Callable[[Node], str]) -> None:
+        self._function, self._device_of = function, device_of
+        self._users: dict[Edge, list[Node | None]] = collections.defaultdict(list)
+        for user, edges in [*((node, node.inputs) for node in function.nodes), (None, function.outputs)]:
+            for edge in edges:
+                self._users[edge].append(user)
+        self._nodes: list[Node] = []
+        self._new = {edge: edge for node in function.parameters for edge in node.outputs}
+        self._due: dict[Edge, _Due] = {}
+
+    def run(self) -> Function:
+        added_early: set[Node] = set()
+        for node in self._function.nodes:
+            if node in added_early:
+                continue
+            if additions := self._add_first(node):
+                added_early.update(additions)
+                continue
+            # A variable must not change before an all-reduce that might fail.
+            if node.op.writes or node.functions or any(edge in self._due for edge in node.inputs):
+                self._reduce_all()
+            inputs = [self._new[edge] for edge in node.inputs]
+            if _is_plain_sum(node):
+                self._put_off(_Due(node, tuple(self._device_of(x.node) for x in node.inputs), inputs, node.outputs))
+            else:
+                functions = {attr: combine(each, self._device_of) for attr, each in node.functions.items()}
+                self._new.update(
+                    zip(node.outputs, self._emit(node.replace(inputs=inputs, functions=functions)), strict=True)
+                )
+        self._reduce_all()
+        return self._function.replace(nodes=self._nodes, outputs=[self._new[edge] for edge in self._function.outputs])
+
+    def _emit(self, node: Node) -> list[Edge]:
+        self._nodes.append(node)
+        return node.outputs
+
+    def _put_off(self, due: _Due) -> None:
+        self._due.update(dict.fromkeys(due.results, due))
+
+    def _add_first(self, node: Node) -> list[Node]:
+        """If `node` is one member's sum of two results that are due, replaces every member's, and returns those."""
+        if node.op.name != "AddV2" or not all(edge in self._due for edge in node.inputs):
+            return []
+        one, other = (self._due[edge] for edge in node.inputs)
+        additions: list[Node] = []
+        for left, right, device in zip(one.results, other.results, one.devices, strict=False):
+            user, *others = self._users[left] or [None]
+            if user is None or others or self._users[right] != [user] or left.spec != right.spec:
+                return []
+            if user.op is not node.op or self._device_of(user) != device:
+                return []
+            additions.append(user)
+        if one.devices != other.devices or node not in additions:
+            return []
+        for edge in (*one.results, *other.results):
+            del self._due[edge]
+        terms = zip(additions, one.inputs, other.inputs, strict=True)
+        sums = [self._emit(addition.replace(inputs=pair))[0] for addition, *pair in terms]
+        self._put_off(other._replace(inputs=sums, results=[Edge(addition, 0) for addition in additions]))
+        return additions
+
+    def _reduce_all(self) -> None:
+        buckets: dict[tuple[object, ...], list[_Due]] = collections.defaultdict(list)
+        due = list({id(each): each for each in self._due.values()}.values())
+        before = itertools.accumulate((each.inputs[0].spec.nbytes or 0 for each in due), initial=0)
+        for each, nbytes in zip(due, before, strict=False):
+            buckets[each.devices, nbytes // _BUCKET_BYTES].append(each)
+        for bucket in buckets.values():
+            # A collective lists its tensors one member after another.
+            inputs = list(itertools.chain(*zip(*(each.inputs for each in bucket), strict=True)))
+            results = itertools.chain(*zip(*(each.results for each in bucket), strict=True))
+            last = bucket[-1].node
+            attrs = {**last.attrs, "T": tuple(edge.dtype for edge in inputs)}
+            made = ir.make_node(last.name, collective, inputs, attrs, trace=last.trace, site=last.site)
+            self._new.update(zip(results, self._emit(made), strict=True))
+        self._due.clear()
