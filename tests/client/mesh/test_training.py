@@ -150,7 +150,8 @@ def test_a_bad_index_leaves_a_split_variable_as_it_was(mesh):
 
 
 @pytest.mark.parametrize("keeps_a_term", [False, True])
-def test_a_traced_step_reduces_the_gradients_of_shared_weights_together(mesh, tmp_path, keeps_a_term):
+def test_a_traced_step_reduces_the_gradients_of_shared_weights_together(module_ctx, tmp_path, keeps_a_term):
+    mesh = eg.Mesh(module_ctx.tasks("worker"))
     x, w = _rng.normal(size=(5, 7, 3)), _rng.normal(size=(2, 3, 3))
 
     def totals(x, w):

@@ -50,6 +50,8 @@ def choose(axes: Axes, inputs: Sequence[Operand], outputs: Sequence[Spec], membe
             map(sum, zip(*(_copied(x, cut.split(term), members) for x, term in labelled), strict=True))
         )
         summed = total_bytes(spec for spec, term in zip(outputs, axes.outputs, strict=True) if cut.label not in term)
+        if not moved and summed < splits.SCATTERED_FROM:
+            summed = 0  # Any other cut would leave this small result split, and it is mostly needed whole.
         # How much more than its share the busiest member would have.
         excess = members * max(map(len, Split(0, cut.bounds).runs)) / (cut.bounds[-1] or 1) - 1
         burden = total_bytes(outputs) if grows(inputs, outputs) else spread * (cut not in kept) + 1
