@@ -139,7 +139,8 @@ def matrix_multiply(x1: Any, x2: Any, /) -> "Tensor":
             if left.dtype is right.dtype and len(left.shape or ()) == 2 == len(right.shape or ()):
                 return Tensor(execute(matmul, (a, b))[0])
             x1, x2 = Tensor(a), Tensor(b)
-        return Tensor(matrix_product(*promoted((x1, x2))))
+        product = matrix_product(*promoted((x1, x2)))
+        return Scalar(product) if product.spec.shape == () else Tensor(product)
     except InvalidArgumentError as error:
         raise blamed_on("matmul", error) from error.__cause__
 
@@ -497,7 +498,43 @@ class ReadOnly(Tensor):
         raise InvalidArgumentError("this tensor is read-only; write to its source by index, or to a copy of it")
 
 
-class Element(Tensor):
+class Scalar(Tensor):
+    """What stands for one of NumPy's scalars. Those never change, so `t += dt` leaves earlier values of `t` alone.
+
+    Arithmetic on it gives another. With axes, it is like any tensor.
+    """
+
+    __slots__ = ()
+
+
+def as_scalar(result: Any) -> Any:
+    return Scalar(result._value) if type(result) is Tensor and result.shape == () else result
+
+
+def _giving_scalars(operator: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *operands: as_scalar(operator(*operands))
+
+
+def _rebinding(operator: str) -> Callable[[Scalar, Any], Any]:
+    in_place = _in_place(operator)
+
+    def method(self: Scalar, other: Any, /) -> Any:
+        if self.shape != () or isinstance(self, Picked):
+            return in_place(self, other)
+        if self._value.weak and getattr(other, "shape", None) == ():
+            return in_place(Scalar(self._value), other)  # It keeps its digits, as `x[i] += y` must.
+        return NotImplemented  # Python then applies the plain operator.
+
+    return method
+
+
+for _name in IN_PLACE:
+    setattr(Scalar, f"__i{_name}__", _rebinding(_name))
+for _name in (*IN_PLACE, *(f"r{each}" for each in IN_PLACE), "neg", "pos", "abs"):
+    setattr(Scalar, f"__{_name}__", _giving_scalars(getattr(Tensor, f"__{_name}__")))
+
+
+class Element(Scalar):
     """What indexing gives where NumPy gives a scalar or a copy."""
 
     __slots__ = ()

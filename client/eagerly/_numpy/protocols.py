@@ -19,11 +19,12 @@ from eagerly._operands import blamed_on
 from eagerly._readable import is_recorded
 from eagerly._runtime import nests
 from eagerly._runtime.scope import SCOPE
-from eagerly._tensor import Operand, Tensor, Writable
+from eagerly._tensor import Operand, Scalar, Tensor, Writable, as_scalar
 from eagerly_core import dtypes
 from eagerly_core.errors import BadAxisError, BadIndexError, InvalidArgumentError, LinAlgError, UnimplementedError
 
 _WRITE_TO_FIRST = {np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask}
+_MAKE_ARRAYS = {np.zeros_like, np.ones_like, np.empty_like, np.full_like, np.reshape, np.squeeze, np.transpose}
 _signature = functools.cache(inspect.signature)
 
 
@@ -89,10 +90,17 @@ def _call(
                 raise blamed_on(name, error) from error.__cause__
         else:
             if out is None:
-                return result
+                return result if _gives_an_array(numpys, leaves, result) else as_scalar(result)
             out[...] = result
             return out
     return _on_host(name, numpys, args, keywords, writes_to_first)
+
+
+def _gives_an_array(function: Any, given: Sequence[Any], result: Any) -> bool:
+    """Whether NumPy's result is an array, and so can be changed in place, even if it has no axes."""
+    if function in (np.copy, np.astype):
+        return not isinstance(given[0], Scalar)
+    return function in _MAKE_ARRAYS or any(result is each for each in given)
 
 
 def _takes(function: Callable[..., Any], args: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
