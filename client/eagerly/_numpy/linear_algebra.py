@@ -14,8 +14,7 @@ from eagerly._math.arguments import tensor
 from eagerly._math.einsum import einsum
 from eagerly._math.manipulation import flattened
 from eagerly._numpy.namespace import awaited
-from eagerly._numpy.table import FUNCTIONS, array, check, read_only, require, stands_for
-from eagerly._numpy.ufuncs import floating
+from eagerly._numpy.table import FUNCTIONS, array, averaged, check, read_only, require, stands_for
 from eagerly._runtime.scope import SCOPE
 from eagerly._tensor import Tensor
 from eagerly_core import dtypes
@@ -45,7 +44,7 @@ def _inner(a: Any, b: Any) -> Any:
 
 @stands_for(np.linalg.norm)
 def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Tensor:
-    x = floating(x)
+    x = averaged(x)
     axes = tuple(range(x.ndim)) if axis is None else tuple(np.atleast_1d(axis).tolist())
     if len(axes) == 1 or (ord is None and (axis is None or len(axes) == 2)):
         return linalg.vector_norm(x, axis=axes, keepdims=keepdims, ord=2 if ord is None else ord)
@@ -80,37 +79,37 @@ def _of_floats(ours: Callable[..., Any], *, count: int = 1) -> Callable[..., Any
 
     @functools.wraps(ours)
     def call(*args: Any, **keywords: Any) -> Any:
-        return ours(*map(floating, args[:count]), *args[count:], **keywords)
+        return ours(*map(averaged, args[:count]), *args[count:], **keywords)
 
     return call
 
 
 @stands_for(np.linalg.svd)
 def _svd(a: Any, full_matrices: bool = True, compute_uv: bool = True) -> Any:
-    return linalg.svd(floating(a), full_matrices=full_matrices) if compute_uv else linalg.svdvals(floating(a))
+    return linalg.svd(averaged(a), full_matrices=full_matrices) if compute_uv else linalg.svdvals(averaged(a))
 
 
 @stands_for(np.linalg.qr)
 def _qr(a: Any, mode: Any = "reduced") -> Any:
     require(mode != "raw")
-    return linalg.qr(floating(a)).R if mode == "r" else linalg.qr(floating(a), mode=mode)
+    return linalg.qr(averaged(a)).R if mode == "r" else linalg.qr(averaged(a), mode=mode)
 
 
 @stands_for(np.linalg.pinv)
 def _pinv(a: Any, rcond: Any = None, *, rtol: Any = 1e-15) -> Any:
-    return linalg.pinv(floating(a), rtol=rtol if rcond is None else rcond)
+    return linalg.pinv(averaged(a), rtol=rtol if rcond is None else rcond)
 
 
 @stands_for(np.linalg.matrix_rank)
 def _matrix_rank(A: Any, tol: Any = None, *, rtol: Any = None) -> Any:
     if tol is None:
-        return linalg.matrix_rank(floating(np.atleast_2d(A)), rtol=rtol)
-    return eg.count_nonzero(linalg.svdvals(floating(A)) > array(tol)[..., None], axis=-1)
+        return linalg.matrix_rank(averaged(np.atleast_2d(A)), rtol=rtol)
+    return eg.count_nonzero(linalg.svdvals(averaged(A)) > array(tol)[..., None], axis=-1)
 
 
 @stands_for(np.linalg.cond)
 def _cond(x: Any, p: Any = None) -> Any:
-    x = floating(x)
+    x = averaged(x)
     if p not in (None, 2, -2):
         return linalg.matrix_norm(x, ord=p) * linalg.matrix_norm(np.linalg.inv(x), ord=p)
     sizes = linalg.svdvals(x)
@@ -150,8 +149,8 @@ def _kron(a: Any, b: Any) -> Any:
 
 
 FUNCTIONS |= {
-    np.linalg.eig: lambda a: linalg.EigResult(*_real_if_all_are(*linalg.eig(floating(a)), like=a)),
-    np.linalg.eigvals: lambda a: _real_if_all_are(linalg.eigvals(floating(a)), like=a)[0],
+    np.linalg.eig: lambda a: linalg.EigResult(*_real_if_all_are(*linalg.eig(averaged(a)), like=a)),
+    np.linalg.eigvals: lambda a: _real_if_all_are(linalg.eigvals(averaged(a)), like=a)[0],
     **{
         getattr(np.linalg, name): getattr(linalg, name)
         for name in ("cross", "matmul", "matrix_transpose", "outer", "tensordot", "trace", "vecdot")

@@ -94,7 +94,11 @@ def _split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
 @stands_for(np.where)
 def _where(condition: Any, *choices: Any) -> Any:
     require(len(choices) in (0, 2))
-    return eg.where(eg.astype(condition, dtypes.bool_, copy=False), *choices) if choices else _nonzero(condition)
+    if not choices:
+        return _nonzero(condition)
+    if {type(each) for each in choices} in ({float}, {int, float}):
+        choices = tuple(map(np.float64, choices))  # These are weak, and keep all their digits.
+    return eg.where(eg.astype(condition, dtypes.bool_, copy=False), *choices)
 
 
 @stands_for(np.nonzero)

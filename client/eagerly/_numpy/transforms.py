@@ -6,16 +6,22 @@ from typing import Any
 import numpy as np
 
 from eagerly import fft
-from eagerly._numpy.table import FUNCTIONS
-from eagerly._numpy.ufuncs import floating
+from eagerly._numpy.table import FUNCTIONS, averaged
+
+
+def _transform(ours: Any, a: Any, norm: str | None, **options: Any) -> Any:
+    """The transform of a weak tensor is weak too."""
+    result = ours(x := averaged(a), norm=norm or "backward", **options)
+    result._value.weak = x._value.weak
+    return result
 
 
 def _one_axis(ours: Any) -> Callable[..., Any]:
-    return lambda a, n=None, axis=-1, norm=None: ours(floating(a), n=n, axis=axis, norm=norm or "backward")
+    return lambda a, n=None, axis=-1, norm=None: _transform(ours, a, norm, n=n, axis=axis)
 
 
 def _many_axes(ours: Any, default: Any) -> Callable[..., Any]:
-    return lambda a, s=None, axes=default, norm=None: ours(floating(a), s=s, axes=axes, norm=norm or "backward")
+    return lambda a, s=None, axes=default, norm=None: _transform(ours, a, norm, s=s, axes=axes)
 
 
 for _name in ("fft", "ifft", "rfft", "irfft"):

@@ -38,3 +38,25 @@ def check(mesh, program):
 )
 def test_an_in_place_operator_changes_arrays_but_not_scalars(program, mesh):
     check(mesh, program)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "np.fft.rfft((v * 999).astype(np.int16))",
+        "np.fft.fft2(a > 0)",
+        "np.linalg.svd(abs(a * 50).astype(np.uint8))[1]",
+        "np.linalg.norm((a * 30).astype(np.int8), axis=0)",
+        "np.where(v > 0, 0.1, 0.7) * w",
+        "np.where(v > 0, 0.1, 0)",
+    ],
+)
+def test_narrow_integers_and_python_floats_keep_numpys_digits(program, mesh):
+    check(mesh, program)
+
+
+def test_those_digits_leave_a_float32_program_float32(mesh):
+    x = mesh.shard(np.arange(6, dtype=np.float32))
+    narrow = x.astype(np.int16)
+    found = [np.where(x > 2, 0.1, 0.7), np.linalg.norm(narrow), abs(np.fft.fft(narrow))]
+    assert [(x * each).dtype for each in found] == [np.float32] * 3
