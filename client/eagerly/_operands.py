@@ -199,6 +199,10 @@ def _converted(operand: Any, value: Value, dtype: DType) -> Value:
     return literal(operand, dtype) if value.weak else literal(dtypes.to_array(operand, dtype))
 
 
+def is_bool(operand: Any) -> bool:
+    return type(operand) is bool or getattr(operand, "dtype", None) == dtypes.bool_
+
+
 def is_time(operand: Any) -> bool:
     if isinstance(operand, HasValue):
         return operand._spec.dtype in dtypes.TIME

@@ -16,6 +16,7 @@ from eagerly._operands import (
     assignable,
     blamed_on,
     cast_value,
+    is_bool,
     is_time,
     promoted,
     real_dtype,
@@ -102,8 +103,8 @@ def binary_function(name: str, op_name: str, *, reflected: bool = False, operato
             (result,) = execute(op, promotion.values(wide))
             return Tensor(result if compares else cast_value(result, dtype))
         except InvalidArgumentError as error:
-            if operator and name == "multiply" and all(getattr(x, "dtype", None) == dtypes.bool_ for x in (x1, x2)):
-                return x1 & x2  # type: ignore[no-any-return]  # NumPy code multiplies masks.
+            if operator and name in ("add", "multiply") and is_bool(x1) and is_bool(x2):  # NumPy code does so to masks.
+                return x1 | x2 if name == "add" else x1 & x2  # type: ignore[no-any-return]
             raise blamed_on(name, error) from error.__cause__
 
     function.__name__ = function.__qualname__ = name
@@ -136,7 +137,7 @@ def matrix_multiply(x1: Any, x2: Any, /) -> "Tensor":
         if isinstance(x1, HasValue) and isinstance(x2, HasValue):
             a, b = x1._value, x2._value
             left, right = a.spec, b.spec
-            if left.dtype is right.dtype and len(left.shape or ()) == 2 == len(right.shape or ()):
+            if left.dtype is right.dtype is not dtypes.bool_ and len(left.shape or ()) == 2 == len(right.shape or ()):
                 return Tensor(execute(matmul, (a, b))[0])
             x1, x2 = Tensor(a), Tensor(b)
         product = matrix_product(*promoted((x1, x2)))

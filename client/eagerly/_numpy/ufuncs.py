@@ -12,7 +12,7 @@ from eagerly._math.arguments import tensor
 from eagerly._numpy import scatters
 from eagerly._numpy.reductions import running
 from eagerly._numpy.table import cast
-from eagerly._operands import as_float
+from eagerly._operands import as_float, is_bool
 from eagerly._tensor import Tensor
 from eagerly_core import dtypes
 
@@ -30,9 +30,6 @@ def _ignoring_nan(choose: Callable[[Any, Any], Tensor]) -> Callable[[Any, Any], 
 
 
 def _also_of_bools(ours: Any, logical: Any) -> Callable[[Any, Any], Tensor]:
-    def is_bool(x: Any) -> bool:
-        return type(x) is bool or getattr(x, "dtype", None) == dtypes.bool_
-
     return lambda a, b: (logical if is_bool(a) and is_bool(b) else ours)(a, b)
 
 
@@ -42,7 +39,7 @@ def _fmod(a: Any, b: Any) -> Any:
 
 
 # NumPy has these under the standard's names too, as the same ufuncs.
-_SAME = """abs bitwise_and bitwise_invert bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor ceil conj
+_SAME = """bitwise_and bitwise_invert bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor ceil conj
 copysign divide equal floor floor_divide greater greater_equal hypot atan2 isfinite isinf isnan less less_equal
 logaddexp matmul negative nextafter not_equal positive pow reciprocal remainder sign signbit
 square subtract trunc vecdot"""
@@ -59,6 +56,7 @@ _UFUNCS: dict[Any, Callable[..., Any]] = {
     np.maximum: _also_of_bools(eg.maximum, eg.logical_or),
     np.multiply: _also_of_bools(eg.multiply, eg.logical_and),
     np.minimum: _also_of_bools(eg.minimum, eg.logical_and),
+    np.abs: lambda x: eg.asarray(x, copy=True) if is_bool(x) else eg.abs(x),
     np.fmod: _fmod,
     np.fabs: lambda x: eg.abs(floating(x)),
     np.rint: lambda x: eg.round(floating(x)),

@@ -60,3 +60,18 @@ def test_those_digits_leave_a_float32_program_float32(mesh):
     narrow = x.astype(np.int16)
     found = [np.where(x > 2, 0.1, 0.7), np.linalg.norm(narrow), abs(np.fft.fft(narrow))]
     assert [(x * each).dtype for each in found] == [np.float32] * 3
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "(v > 0) + (w > 0.5)",
+        "True + (v > 0)",
+        "m = v > 0; m += w > 0.5; m",
+        "m = a > 1; m @ m.T",
+        "m = a > 1; np.dot(m.T, m[:, 0])",
+        "np.abs(v > 0)",
+    ],
+)
+def test_masks_add_and_multiply(program, mesh):
+    check(mesh, program)
