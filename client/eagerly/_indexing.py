@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from eagerly._operands import HasValue, assignable, cast_value, static_ints, value_of
+from eagerly._operands import HasValue, cast_value, static_ints, storable, value_of
 from eagerly._runtime.backend import REMOTE_PULL, Value
 from eagerly._runtime.dispatch import execute
 from eagerly._runtime.literals import Constant, literal
@@ -77,7 +77,7 @@ def sized(value: Value) -> Value:
 
 def set_item(x: Value, key: Any, new: Any) -> Value:
     """A copy of `x` in which `x[key]` is `new`."""
-    value = without_leading_ones(assignable(new, x.spec.dtype))
+    value = without_leading_ones(storable(new, x.spec.dtype))
     if basic := encoded_basic(key) or _encoded_on_device(key):
         return execute(slicing.strided_slice_update, (x, *basic[0], value), basic[1])[0]
     items, indices = parse_key(key)

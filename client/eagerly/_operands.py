@@ -230,6 +230,17 @@ def assignable(operand: Any, dtype: DType) -> Value:
     return literal(operand, dtype)
 
 
+def storable(operand: Any, dtype: DType) -> Value:
+    """`assignable` for an item assignment, which also takes host numbers that `dtype` holds exactly: `mask[i] = 1`."""
+    if KIND.get(dtype, len(KIND)) <= KIND[dtypes.int64] and not holds_tensors(operand):
+        with contextlib.suppress(TypeError, ValueError), np.errstate(invalid="ignore"):
+            given = np.asarray(operand)
+            if KIND[dtype] < KIND.get(given.dtype, 0) <= KIND[dtypes.float64]:
+                exact = given.astype(dtype)
+                operand = exact if np.array_equal(exact, given) else operand
+    return assignable(operand, dtype)
+
+
 def require_storable(source: DType, target: DType) -> None:
     if target in dtypes.TIME and source.kind == target.kind:
         return

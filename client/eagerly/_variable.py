@@ -9,7 +9,7 @@ import numpy as np
 from eagerly import _indexing
 from eagerly._indexed_slices import IndexedSlices
 from eagerly._math.creation import asarray
-from eagerly._operands import Promotion, assignable, fitted, require_storable, value_of
+from eagerly._operands import Promotion, assignable, fitted, require_storable, storable, value_of
 from eagerly._runtime import composite, dispatch, nests
 from eagerly._runtime.backend import Device, Value
 from eagerly._runtime.devices import DeviceLike, as_device
@@ -193,7 +193,7 @@ class Variable(Stateful, Writable):
         key = _encoded_key(write.key, indices)
         with beside(self._handle):
             if write.operator is None:
-                operand = _indexing.without_leading_ones(assignable(write.operand, self.dtype))
+                operand = _indexing.without_leading_ones(storable(write.operand, self.dtype))
             else:
                 like = Fixed(Value(self._spec, self._handle.backend, None))
                 promotion = Promotion((like, write.operand), inexact=write.operator == "truediv")

@@ -75,3 +75,26 @@ def test_those_digits_leave_a_float32_program_float32(mesh):
 )
 def test_masks_add_and_multiply(program, mesh):
     check(mesh, program)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "m = a > 0; m[0] = 1; m[1:3, 2] = 0; m",
+        "m = a > 0; m[1:3, :3] = [[0, 1, 0], [1, 1, 0]]; m",
+        "k[v > 0] = 1e6; k",
+        "k[:4] = np.ones(4); k",
+    ],
+)
+def test_a_write_takes_numbers_that_fit_exactly(program, mesh):
+    check(mesh, program)
+
+
+@pytest.mark.parametrize("make", [eg.asarray, eg.Variable])
+@pytest.mark.parametrize(("dtype", "wrong"), [(bool, 2), (bool, 0.5), (int, np.nan), (int, 1e30), (np.uint8, -1.0)])
+def test_a_write_refuses_numbers_that_do_not(make, dtype, wrong):
+    x = make(np.zeros(2, dtype))
+    x[0] = 1.0
+    with pytest.raises(ValueError, match="cannot store"):
+        x[1] = wrong
+    assert x.tolist() == [1, 0]
