@@ -83,7 +83,7 @@ def test_numpys_functions_are_differentiated(device, compiled):
 
 
 LACKING = [
-    np.cbrt,
+    lambda x: np.ldexp(x, 2),
     lambda x: np.logaddexp2(x, 0),
     np.i0,
     lambda x: np.var(x, where=M > 0),
@@ -126,7 +126,7 @@ def test_numpy_writes_to_arrays_and_to_tensors(device):
     t = eg.zeros((2, 2))
     assert np.add(t, 1, out=t) is t
     np.add.at(t[0], [0, 0], 1)
-    np.cbrt(eg.full(2, 8.0), out=t[1])
+    np.ldexp(eg.full(2, 1.0), 1, out=t[1])
     np.fill_diagonal(t[:, ::-1], 7)
     assert t.numpy().tolist() == [[3, 7], [7, 2]]
 

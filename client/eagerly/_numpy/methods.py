@@ -1,6 +1,6 @@
 """NumPy's everyday methods, for tensors and variables."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from eagerly._tensor import Operand, Tensor
 
 _LIKE_FUNCTIONS = (
     "all any argmax argmin argpartition argsort choose clip conjugate copy cumprod cumsum diagonal dot max mean min "
-    "nonzero prod ravel repeat round searchsorted squeeze std sum swapaxes take trace var"
+    "nonzero prod put ravel repeat round searchsorted squeeze std sum swapaxes take trace var"
 )
 
 
@@ -22,7 +22,10 @@ def _method(function: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
-def astype(self: Operand, dtype: Any, *, copy: bool = True) -> Tensor:
+def astype(self: Operand, dtype: Any, order: str = "K", casting: Any = "unsafe", *, copy: bool = True) -> Tensor:
+    """A tensor has no order in memory, so `order` changes nothing."""
+    if casting != "unsafe" and not np.can_cast(self.dtype, dtype, casting):
+        raise TypeError(f"astype: cannot cast {self.dtype} to {np.dtype(dtype)} by the rule {casting!r}")
     return _math.astype(self, dtype, copy=copy)
 
 
@@ -44,6 +47,36 @@ def sort(self: Any, axis: int = -1, kind: str | None = None) -> None:
     self[...] = _math.sort(self, axis=axis)
 
 
+def partition(self: Any, kth: Any, axis: int = -1) -> None:
+    """In place, as NumPy's method is."""
+    self[...] = np.partition(self, kth, axis)
+
+
+def compress(self: Any, condition: Any, axis: int | None = None) -> Any:
+    return np.compress(condition, self, axis)
+
+
+class Flat:
+    """`x.flat`: the elements in row-major order, to read and to write."""
+
+    def __init__(self, base: Any) -> None:
+        self._base = base
+
+    def __len__(self) -> int:
+        return len(np.ravel(self._base))
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(np.ravel(self._base))
+
+    def __getitem__(self, key: Any) -> Any:
+        return np.ravel(self._base)[key].copy()
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        line = flatten(self._base)
+        line[key] = np.ravel(value) if np.ndim(value) > 1 else value
+        self._base[...] = line.reshape(self._base.shape)
+
+
 def fill(self: Any, value: Any) -> None:
     self[...] = value
 
@@ -53,11 +86,13 @@ def tolist(self: Operand) -> Any:
     return self.numpy().tolist()
 
 
+_OWN = (astype, compress, fill, flatten, partition, reshape, sort, tolist, transpose)
 METHODS: dict[str, Any] = {
     **{name: _method(getattr(np, name)) for name in _LIKE_FUNCTIONS.split()},
-    **{method.__name__: method for method in (astype, fill, flatten, reshape, sort, tolist, transpose)},
+    **{method.__name__: method for method in _OWN},
     "__divmod__": _method(np.divmod),
     "conj": _method(np.conj),
+    "flat": property(Flat),
     "itemsize": property(lambda self: self.dtype.itemsize),
     "real": property(np.real),
     "imag": property(np.imag),

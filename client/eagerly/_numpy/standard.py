@@ -146,14 +146,14 @@ def _shape(a: Any) -> Any:
     return a.shape
 
 
-def _full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Tensor:
+def _full_like(a: Any, fill_value: Any, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Tensor:
     if shape is None:
         return eg.full_like(a, fill_value, dtype=dtype)
     return eg.full(shape, fill_value, dtype=a.dtype if dtype is None else dtype, device=a.device)
 
 
 def _like(fill_value: bool) -> Callable[..., Any]:
-    return lambda a, dtype=None, *, shape=None: _full_like(a, fill_value, dtype, shape=shape)
+    return lambda a, dtype=None, order="K", *, shape=None: _full_like(a, fill_value, dtype, shape=shape)
 
 
 FUNCTIONS |= {

@@ -33,6 +33,17 @@ def _also_of_bools(ours: Any, logical: Any) -> Callable[[Any, Any], Tensor]:
     return lambda a, b: (logical if is_bool(a) and is_bool(b) else ours)(a, b)
 
 
+def _modf(x: Any) -> tuple[Tensor, Tensor]:
+    whole = eg.trunc(x := floating(x))
+    return eg.copysign(eg.where(eg.isinf(x), 0, x - whole), x), whole
+
+
+def _cbrt(x: Any) -> Tensor:
+    """A step of Newton's method mends the power's rounding, so that the root of 27 is 3."""
+    root = eg.copysign(eg.abs(x := floating(x)) ** (1 / 3), x)
+    return eg.where(eg.isfinite(x) & (x != 0), root - (root - x / (root * root)) / 3, x)
+
+
 def _fmod(a: Any, b: Any) -> Any:
     """Unlike `remainder`, it has the sign of `a`."""
     return eg.sign(a) * eg.remainder(eg.abs(a), abs(b) if isinstance(b, int | float) else eg.abs(b))
@@ -57,6 +68,8 @@ _UFUNCS: dict[Any, Callable[..., Any]] = {
     np.multiply: _also_of_bools(eg.multiply, eg.logical_and),
     np.minimum: _also_of_bools(eg.minimum, eg.logical_and),
     np.abs: lambda x: eg.asarray(x, copy=True) if is_bool(x) else eg.abs(x),
+    np.cbrt: _cbrt,
+    np.modf: _modf,
     np.fmod: _fmod,
     np.fabs: lambda x: eg.abs(floating(x)),
     np.rint: lambda x: eg.round(floating(x)),

@@ -98,3 +98,24 @@ def test_a_write_refuses_numbers_that_do_not(make, dtype, wrong):
     with pytest.raises(ValueError, match="cannot store"):
         x[1] = wrong
     assert x.tolist() == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "a.flat[::7] += 1; a",
+        "a.T.flat[[1, 20]] = 5; a",
+        "a.flat[3:30]",
+        "part = a.flat[:4]; part += 1; a",
+        "v.compress(w > 0.5)",
+        "v.partition(3); v[3]",
+        "v.put([0, 9], [1, 2]); v",
+        "k.astype(float, order='C', casting='safe')",
+        "np.zeros_like(a, order='F')",
+        "np.cbrt(v * 1e200)",
+        "np.floor(np.cbrt((k - 2) ** 3 * 1000))",
+        "np.stack(np.modf(v * 3))",
+    ],
+)
+def test_methods_and_ufuncs_stay_on_the_mesh(program, mesh):
+    check(mesh, program)
