@@ -5,6 +5,7 @@ import signal
 
 import numpy as np
 import pytest
+import scipy.signal
 
 import eagerly as eg
 from eagerly._distributed.mesh import splits
@@ -46,6 +47,20 @@ def test_a_sharded_array_is_a_snapshot(mesh):
     x = mesh.shard(array)
     array += 1
     assert x.sum() == 0
+
+
+def test_map_passes_over_an_empty_piece_that_scipy_refuses(mesh):
+    flat = mesh.map(lambda x: scipy.signal.detrend(x, axis=1), mesh.join([A[:0], A[:1], A[1:]]))
+    assert_same(mesh, flat, scipy.signal.detrend(A, axis=1))
+    for x in (mesh.join([A[:0], A[:1], A[1:]]), mesh.shard(A[:0])):
+        with pytest.raises(ValueError, match="Trend type"):
+            mesh.map(lambda x: scipy.signal.detrend(x, type="other"), x)
+
+
+@pytest.mark.parametrize("function", [np.sum, lambda x: None])
+def test_map_says_when_a_result_lacks_the_axis_to_join_along(function, mesh):
+    with pytest.raises(ValueError, match="map joins its function's results along axis 0"):
+        mesh.map(function, mesh.shard(A))
 
 
 def test_map_lines_up_its_tensors_and_joins_nested_results(mesh):

@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from eagerly._distributed.mesh import splits
 from eagerly._distributed.mesh.backend import MeshBackend
 from eagerly._distributed.parallel import resolve_devices
@@ -124,7 +126,8 @@ class Mesh:
 
         A later tensor that is split along an axis of the same length is first cut at the same bounds. Anything else is
         passed as it is. Array code is traced for each member, and so has gradients. Code that cannot be, such as a call
-        of SciPy, is sent to the members, which must allow code, and gets NumPy arrays there.
+        of SciPy, is sent to the members, which must allow code, and gets NumPy arrays there. If it refuses an empty
+        piece, that piece adds nothing to the result.
         """
         split = self._backend.split_of(tensors[0]._value) if tensors and isinstance(tensors[0], Operand) else None
         if split is None:
@@ -136,9 +139,18 @@ class Mesh:
         except Exception:
             if SCOPE.get().tracer or any(is_recorded(x._value) for x in calls[0] if isinstance(x, Operand)):
                 raise
-            results = _all_of([run_on_arrays(function, pieces, member) for member, *pieces in calls])
+            results = _on_arrays(function, calls, split)
         leaves = zip(*(nests.flatten(each, results[0]) for each in results), strict=True)
-        return nests.pack(results[0], [self.join(parts, split.axis) for parts in leaves])
+        return nests.pack(results[0], [self._joined_results(parts, split.axis) for parts in leaves])
+
+    def _joined_results(self, parts: Sequence[Any], axis: int) -> Tensor:
+        if parts[0] is None or np.ndim(parts[0]) <= axis:
+            given = "None" if parts[0] is None else f"one of shape {list(np.shape(parts[0]))}"
+            raise InvalidArgumentError(
+                f"map joins its function's results along axis {axis}, but got {given}; "
+                "return arrays that have this axis, as a reduction does with keepdims=True"
+            )
+        return self.join(parts, axis)
 
     def _pieces_beside(self, given: Any, split: Split) -> list[Any]:
         if not isinstance(given, Operand) or given.device is not self._backend.device:
@@ -159,17 +171,26 @@ def _traced(function: Callable[..., Any], pieces: Sequence[Any], member: Device)
         return code() if SCOPE.get().tracer else run_once("map", code)
 
 
-def _all_of(waits: Sequence[Callable[[], Any]]) -> list[Any]:
-    """Each is waited for, or closing the context would raise the others' errors as unseen."""
-    results, errors = [], []
-    for wait in waits:
+def _on_arrays(function: Callable[..., Any], calls: Sequence[Sequence[Any]], split: Split) -> list[Any]:
+    """Much of SciPy refuses empty arrays, so an empty piece on which `function` fails adds nothing to the result."""
+    results, errors = {}, {}
+    # Each is waited for, or closing the context would raise the others' errors as unseen.
+    for at, wait in enumerate([run_on_arrays(function, pieces, member) for member, *pieces in calls]):
         try:
-            results.append(wait())
+            results[at] = wait()
         except EagerlyError as error:
-            errors.append(error)
-    if errors:
+            errors[at] = error
+    for at, failure in errors.items():
+        if split.bounds[at] < split.bounds[at + 1] or not isinstance(failure, InvalidArgumentError):
+            raise failure
+    if not results:
         raise errors[0]
-    return results
+
+    def emptied(x: Tensor) -> Tensor:
+        return x[(slice(None),) * split.axis + (slice(0),)] if x.ndim > split.axis else x
+
+    model = next(iter(results.values()))
+    return [results[at] if at in results else nests.map_leaves(emptied, model) for at in range(len(calls))]
 
 
 def _operand(value: Any) -> Tensor:
