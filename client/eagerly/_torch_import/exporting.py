@@ -8,13 +8,11 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 
+from eagerly._torch_import.autograd import mark_gradients
 from eagerly._torch_import.rules import RULES
 from eagerly._torch_import.rules.table import Rule
 from eagerly_core.errors import UnimplementedError
 
-# PyTorch drops `detach` and `no_grad` when it decomposes a graph, but keeps an op that it does not know.
-torch.library.define("eagerly::stop_gradient", "(Tensor x) -> Tensor")
-torch.library.register_fake("eagerly::stop_gradient", torch.empty_like)
 # These become numbers when the graph is compiled.
 LAYOUT_QUERIES = ("sym_stride", "sym_storage_offset", "sym_is_contiguous")
 
@@ -47,9 +45,7 @@ def origin(node: Any) -> str:
 
 def decomposed(exported: Any) -> Any:
     """The program without writes in place, in Core ATen ops and those larger ones that have rules."""
-    for module in exported.graph_module.modules():
-        if isinstance(module, torch.fx.GraphModule):
-            _mark_stopped_gradients(module)
+    mark_gradients(exported.graph_module)
     defaults: Any = torch.export.default_decompositions()
     table = {op: how for op, how in defaults.items() if not rule_for(op)}
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # About PyTorch's own use of itself.
@@ -71,32 +67,3 @@ def _lacking(program: Any) -> list[Any]:
     graphs = [each.graph for each in program.graph_module.modules() if isinstance(each, torch.fx.GraphModule)]
     calls = [node for graph in graphs for node in graph.nodes if node.op == "call_function"]
     return [node for node in calls if not is_python(node) and not rule_for(node.target)]
-
-
-def _mark_stopped_gradients(module: Any) -> None:
-    stopped = []
-    for node in module.graph.nodes:
-        if node.target in (torch.ops.aten.detach.default, torch.ops.aten.detach_.default):
-            stopped.append(node)
-        elif str(node.target) == "wrap_with_set_grad_enabled" and not node.args[0]:
-            stopped += node.users
-    for node in stopped:
-        value = node.meta.get("val")
-        readers = list(node.users)
-        if not isinstance(value, torch.Tensor) or not (value.is_floating_point() or value.is_complex()):
-            continue
-        if any(_writes_through(user, node) for user in readers):  # The write must reach the original.
-            continue
-        with module.graph.inserting_after(node):
-            marker = module.graph.call_function(torch.ops.eagerly.stop_gradient.default, (node,))
-        marker.meta.update(node.meta)
-        for user in readers:
-            user.replace_input_with(node, marker)
-    module.recompile()
-
-
-def _writes_through(user: Any, node: Any) -> bool:
-    if not isinstance(user.target, torch._ops.OpOverload) or user.args[:1] != (node,):
-        return False
-    is_view = user.target.is_view
-    return user.target._schema.is_mutable or (is_view and any(_writes_through(each, user) for each in user.users))

@@ -6,6 +6,7 @@ import torch
 
 from eagerly._runtime.backend import Device
 from eagerly._runtime.devices import DeviceLike
+from eagerly._torch_import.autograd import mark_parameter_hooks, watching
 from eagerly._torch_import.conversions import to_torch
 from eagerly._torch_import.program import Program
 from eagerly._torch_import.weights import Split, place
@@ -34,7 +35,9 @@ class Source(NamedTuple):
             torch.Tensor, lambda x: x.detach().clone(memory_format=torch.contiguous_format), (self.args, self.kwargs)
         )
         with torch.enable_grad():
-            exported = torch.export.export(self.module, args, kwargs, dynamic_shapes=self.dynamic_shapes)
+            with watching(self.module):
+                exported = torch.export.export(self.module, args, kwargs, dynamic_shapes=self.dynamic_shapes)
+            mark_parameter_hooks(self.module, exported)
             return Program(self.module, exported)
 
 

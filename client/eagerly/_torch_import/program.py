@@ -125,6 +125,8 @@ def _step(node: Any) -> _Step:
     function, result = rule.function, _dtypes(node.meta.get("val"))
     if name.startswith("as_strided."):
         arguments = _in_storage(*arguments)
+    elif name.startswith(("eagerly.own_backward.", "eagerly.hooked.")):
+        arguments[-1] += f" in {origin(node)}"
     if rule.kind == "creates":
         function = functools.partial(function, dtype=result)
     elif name == "native_dropout.default" and all(user.args[1] == 0 or not user.users for user in node.users):

@@ -48,7 +48,6 @@ rule("complex")(lambda x, y: raw_ops.Complex(*xp.broadcast_arrays(x, y), Tout=xp
 rule("view_as_real")(lambda x: xp.stack([xp.real(x), xp.imag(x)], axis=-1))
 rule("view_as_complex")(lambda x: raw_ops.Complex(x[..., 0], x[..., 1], Tout=xp.result_type(x, dtypes.complex64)))
 rule("_conj _conj_physical")(xp.conj)
-rule("eagerly.stop_gradient")(lambda x: raw_ops.StopGradient(x))
 rule("_local_scalar_dense")(lambda x: x.item())
 rule("_assert_tensor_metadata sym_constrain_range sym_constrain_range_for_size")(lambda *_: None)
 

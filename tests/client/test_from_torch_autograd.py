@@ -1,0 +1,175 @@
+"""What an imported module tells PyTorch's autograd is either honoured or refused."""
+
+import numpy as np
+import pytest
+
+import eagerly as eg
+from eagerly.errors import EagerlyError, UnimplementedError
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _torch():
+    """Imported here, so that collecting the other tests does not wait for it."""
+    global torch, checkpoint, Calls, Pair, assert_same, assert_trains_alike
+    import torch
+    from torch.utils.checkpoint import checkpoint
+
+    from torch_models import Calls, assert_same, assert_trains_alike
+
+    class Pair(torch.nn.Module):
+        def __init__(self, function):
+            super().__init__()
+            self.a, self.b, self.function = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4), function
+
+        def forward(self, x):
+            return self.function(self.a, self.b, x)
+
+    torch.manual_seed(0)
+
+
+def write_to_detached(a, b, x):
+    h = a(x)
+    d = h.detach()
+    d[:, 0] = 0
+    d += b(x)
+    return d.sin() + h.cos()
+
+
+def write_after_detach(a, b, x):
+    h = a(x)
+    d = h.detach()
+    h += 1
+    return h * b(d)
+
+
+def write_under_no_grad(a, b, x):
+    h = a(x)
+    with torch.no_grad():
+        h.clamp_(-0.5, 0.5)
+        h[0] = b(x)[1]
+    return b(h)
+
+
+def write_to_a_weight(a, b, x):
+    with torch.no_grad():
+        a.weight.mul_(0.5)
+    b.weight.detach().clamp_(-0.2, 0.2)
+    return b(a(x))
+
+
+def write_after_no_grad(a, b, x):
+    with torch.no_grad():
+        target = a(x)
+    target += 1
+    return target * b(x)
+
+
+def no_grad_in_autocast(a, b, x):
+    with torch.autocast("cpu", enabled=False):
+        with torch.no_grad():
+            target = a(x)
+        return target * b(x)
+
+
+def views_under_no_grad(a, b, x):
+    h = a(x)
+    with torch.no_grad():
+        h[:, :2].mul_(2)
+        scaled = b(h).T
+        scaled[0] += 1
+        mean = h.mean(0)
+    return h * scaled.T - mean
+
+
+def autocast_in_no_grad(a, b, x):
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        target = a(x)
+    return target * b(x)
+
+
+def inference_mode(a, b, x):
+    with torch.inference_mode():
+        target = a(x)
+    return target.clone() * b(x)
+
+
+def reentrant_checkpoint(a, b, x):
+    return checkpoint(b, a(x), use_reentrant=True)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        *(write_to_detached, write_after_detach, write_under_no_grad, write_to_a_weight, write_after_no_grad),
+        *(views_under_no_grad, no_grad_in_autocast, autocast_in_no_grad, inference_mode, reentrant_checkpoint),
+    ],
+)
+def test_gradients_stop_where_pytorchs_do(forward):
+    module, x = Pair(forward), torch.randn(5, 4)
+    model = eg.from_torch(module, (x,))
+    assert_trains_alike(module, model, (x,))
+    assert_trains_alike(module, model, (x,), wrap=eg.function)
+    assert_same(model.state_dict(), module.state_dict())
+
+
+def double(gradient):
+    return 2 * gradient
+
+
+def with_own_backward(kind):
+    """A module whose layer `a` is behind Python code in the backward pass, and what the error calls that code."""
+
+    class Reverse(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            if kind == "function in place":
+                ctx.mark_dirty(x.round_())
+            return x
+
+        @staticmethod
+        def backward(ctx, dy):
+            return -dy
+
+    def hooking(x):
+        x.register_hook(double)
+        return x
+
+    def in_place(x):
+        Reverse.apply(x)
+        return x
+
+    module = Pair(lambda a, b, x: b(a(x)))
+    if kind == "module hook":
+        module.a.register_full_backward_hook(lambda *_: None)
+        return module, r"backward hook .*lambda.* in a \(Linear\)"
+    if kind == "parameter hook":
+        module.a.weight.register_hook(double)
+        return module, "hook double of the parameter a.weight"
+    inner = {"function": Reverse.apply, "function in place": in_place, "tensor hook": hooking}[kind]
+    module.a = torch.nn.Sequential(module.a, Calls(inner))
+    return module, r"(Function Reverse|tensor hook double) in a.1 \(Calls\)"
+
+
+@pytest.mark.filterwarnings("ignore:Full backward hook")
+@pytest.mark.parametrize("kind", ["function", "function in place", "module hook", "parameter hook", "tensor hook"])
+def test_a_gradient_through_a_backward_of_the_modules_own_is_refused(kind, module_ctx):
+    (module, name), x = with_own_backward(kind), torch.randn(6, 4)
+    mesh = eg.Mesh(module_ctx.tasks("worker"))
+    model, given = eg.from_torch(module, (x,), device=mesh), mesh.shard(x.numpy())
+
+    def gradients(call, sources):
+        with eg.GradientTape() as tape:
+            loss = eg.sum(call(given))
+        return tape.gradient(loss, sources)
+
+    expected = module(x)
+    assert_same(model(given), expected)
+    assert_same(eg.function(model)(given), expected)
+    expected.sum().backward()
+    assert_same(gradients(model, model.variables["b.weight"]), module.b.weight.grad)
+    for step in (gradients, eg.function(gradients)):
+        with pytest.raises(UnimplementedError, match=name):
+            step(model, model.variables)
+    with pytest.raises(EagerlyError, match=name):
+        np.asarray(gradients(eg.function(model), list(model.variables.values()))[0])
+    assert "apply" not in vars(torch.autograd.function._SingleLevelFunction)
