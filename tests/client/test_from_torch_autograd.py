@@ -93,6 +93,13 @@ def inference_mode(a, b, x):
     return target.clone() * b(x)
 
 
+def data(a, b, x):
+    a.weight.data.clamp_(-0.2, 0.2)
+    h = a(x)
+    h.data *= 2
+    return h.data * b(h)
+
+
 def reentrant_checkpoint(a, b, x):
     return checkpoint(b, a(x), use_reentrant=True)
 
@@ -101,7 +108,7 @@ def reentrant_checkpoint(a, b, x):
     "forward",
     [
         *(write_to_detached, write_after_detach, write_under_no_grad, write_to_a_weight, write_after_no_grad),
-        *(views_under_no_grad, no_grad_in_autocast, autocast_in_no_grad, inference_mode, reentrant_checkpoint),
+        *(views_under_no_grad, no_grad_in_autocast, autocast_in_no_grad, inference_mode, data, reentrant_checkpoint),
     ],
 )
 def test_gradients_stop_where_pytorchs_do(forward):
@@ -110,6 +117,24 @@ def test_gradients_stop_where_pytorchs_do(forward):
     assert_trains_alike(module, model, (x,))
     assert_trains_alike(module, model, (x,), wrap=eg.function)
     assert_same(model.state_dict(), module.state_dict())
+
+
+def test_replacing_a_tensors_data_is_refused():
+    def forward(a, b, x):
+        h = a(x)
+        h.data = h.sign()
+        return b(h)
+
+    with pytest.raises(UnimplementedError, match=r"x\.data\.copy_"):
+        eg.from_torch(Pair(forward), (torch.randn(5, 4),))
+
+
+@pytest.mark.parametrize("mode", ["no_grad", "inference_mode"])
+def test_the_callers_grad_mode_does_not_reach_the_model(mode):
+    module, x = Pair(write_after_no_grad), torch.randn(5, 4)
+    with getattr(torch, mode)():
+        model = eg.from_torch(module, (x.clone(),))
+    assert_trains_alike(module, model, (x,))
 
 
 def double(gradient):

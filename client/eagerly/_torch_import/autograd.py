@@ -13,10 +13,13 @@ from unittest import mock
 
 import torch
 from torch._export.passes import replace_set_grad_with_hop_pass as grad_modes
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.nn.modules import module as modules
 from torch.nn.modules._functions import BackwardHookFunction
 from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import CheckpointFunction
+
+from eagerly_core.errors import UnimplementedError
 
 for _name, _more in {
     "stop_gradient": "",
@@ -27,6 +30,7 @@ for _name, _more in {
     torch.library.define(f"eagerly::{_name}", f"(Tensor x{_more}) -> Tensor")
     torch.library.register_fake(f"eagerly::{_name}", lambda x, *_: torch.empty_like(x))
 aten, ours = torch.ops.aten, torch.ops.eagerly
+_DATA = vars(torch._C.TensorBase)["data"]
 _EXPORTING = threading.RLock()
 
 
@@ -59,6 +63,7 @@ def watching(module: Any) -> Iterator[None]:
         stack.enter_context(replaced(torch.Tensor, "register_hook", _register_hook))
         stack.enter_context(replaced(torch.inference_mode, "__enter__", _enter_inference_mode))
         stack.enter_context(replaced(torch.inference_mode, "__exit__", lambda _, mode, *e: mode.region.__exit__(*e)))
+        stack.enter_context(mock.patch.object(torch.Tensor, "data", property(_get_data, _set_data)))
         # This pass makes a region of each `no_grad` block, and loses those inside `autocast`.
         usual = grad_modes.replace_set_grad_with_hop_pass
 
@@ -97,6 +102,22 @@ def _apply(usual: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _register_hook(usual: Any, x: Any, /, hook: Any) -> Any:
     ours.hooked(x, f"the tensor hook {_name_of(hook)}")
     return usual(hook)
+
+
+def _get_data(x: Any) -> Any:
+    """An export records `detach()`, but not `data`. Only the thread that exports has a proxy mode."""
+    return x.detach() if get_proxy_mode() else _DATA.__get__(x)
+
+
+def _set_data(x: Any, value: Any) -> None:
+    if not get_proxy_mode():
+        _DATA.__set__(x, value)
+    elif value.untyped_storage()._cdata != x.untyped_storage()._cdata or not _is_alike(x, value):  # Not `x.data += y`.
+        raise UnimplementedError("from_torch cannot import `x.data = y`; write `x.data.copy_(y)`")
+
+
+def _is_alike(x: Any, y: Any) -> bool:
+    return bool((x.shape, x.stride(), x.storage_offset()) == (y.shape, y.stride(), y.storage_offset()))
 
 
 def _enter_inference_mode(usual: Any, mode: Any) -> None:

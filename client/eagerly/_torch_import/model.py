@@ -30,11 +30,13 @@ class Source(NamedTuple):
             raise InvalidArgumentError(
                 f"the example arguments are a tuple, as in (x,), not a {type(self.args).__name__}"
             )
-        # PyTorch would take a tensor that is given twice to be one input.
-        args, kwargs = torch.utils._pytree.tree_map_only(
-            torch.Tensor, lambda x: x.detach().clone(memory_format=torch.contiguous_format), (self.args, self.kwargs)
-        )
-        with torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad():
+            # PyTorch would take a tensor that is given twice to be one input.
+            args, kwargs = torch.utils._pytree.tree_map_only(
+                torch.Tensor,
+                lambda x: x.detach().clone(memory_format=torch.contiguous_format),
+                (self.args, self.kwargs),
+            )
             with watching(self.module):
                 exported = torch.export.export(self.module, args, kwargs, dynamic_shapes=self.dynamic_shapes)
             mark_parameter_hooks(self.module, exported)
