@@ -196,7 +196,7 @@ def test_a_failed_op_does_not_keep_its_inputs(worker, client):
     with pytest.raises(errors.InvalidArgumentError):
         client.run("GatherV2", 1, np.int32(2**30), np.int32(0))
     client.enqueue({"handle_to_decref": {"op_id": 1}})
-    assert resident(worker) < before - 100 * MIB
+    eventually(lambda: resident(worker) < before - 100 * MIB)  # A worker keeps freed memory for five seconds.
 
 
 # Deadlines and cancellation

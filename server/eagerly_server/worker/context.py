@@ -30,7 +30,6 @@ MOST_QUEUED_WORDS = 1 << 24  # Far past the window, since releases do not wait f
 
 _log = logging.getLogger("eagerly.worker")
 _RELEASE_SECONDS = 0.002
-_TRIM_SECONDS = 5.0  # How long freed memory is kept for reuse.
 
 
 class WorkerContext(AcceptedLink):
@@ -55,8 +54,7 @@ class WorkerContext(AcceptedLink):
         self._batches: queue.SimpleQueue[Batch | None] = queue.SimpleQueue()
         self._peeked: list[Batch | None] = []  # The next batch, if it has been taken from the queue early.
         self._words_received = self._words_run = 0
-        self._last_run = self._last_trimmed = 0
-        self._untrimmed_seconds = 0.0
+        self._last_run = 0
         self._done = self._done_reported = 0
 
     def has_finished(self, seq: int) -> bool:
@@ -175,10 +173,6 @@ class WorkerContext(AcceptedLink):
     def tick(self, elapsed: float) -> None:
         super().tick(elapsed)
         self.pool.trim(elapsed)
-        self._untrimmed_seconds += elapsed * (self._last_trimmed != self._last_run)
-        if self._untrimmed_seconds >= _TRIM_SECONDS:
-            self._untrimmed_seconds, self._last_trimmed = 0.0, self._last_run
-            trim_heap()
         self.runtime.host.common_mailbox.expire()
         if self.runtime.client_has_gone():
             self.runtime.say_farewells()
