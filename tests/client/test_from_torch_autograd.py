@@ -1,5 +1,8 @@
 """What an imported module tells PyTorch's autograd is either honoured or refused."""
 
+import random
+import warnings
+
 import numpy as np
 import pytest
 
@@ -198,3 +201,23 @@ def test_a_gradient_through_a_backward_of_the_modules_own_is_refused(kind, modul
     with pytest.raises(EagerlyError, match=name):
         np.asarray(gradients(eg.function(model), list(model.variables.values()))[0])
     assert "apply" not in vars(torch.autograd.function._SingleLevelFunction)
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.rand])
+def test_a_draw_that_the_import_would_freeze_is_refused(draw):
+    with pytest.raises(UnimplementedError, match=r"Pair draws from .*random"):
+        eg.from_torch(Pair(lambda a, b, x: a(x) if draw() < 0.5 else b(x)), (torch.ones(2, 4),))
+
+
+def test_state_outside_a_buffer_is_refused_but_a_result_that_is_only_kept_is_not():
+    def step(a, b, x):
+        a.last = a(x) + (a.last if carries else 0)
+        return b(a.last)
+
+    module, x = Pair(step), torch.ones(2, 4)
+    module.a.last, carries = torch.zeros(2, 4), True
+    with pytest.raises(UnimplementedError, match=r"a\.last.*register_buffer"):
+        eg.from_torch(module, (x,))
+    module.a.last, carries = torch.zeros(2, 4), False
+    with warnings.catch_warnings(action="ignore"):
+        assert_same(eg.from_torch(module, (x,))(x), module(x))

@@ -8,6 +8,7 @@ from eagerly._runtime.backend import Device
 from eagerly._runtime.devices import DeviceLike
 from eagerly._torch_import.autograd import mark_parameter_hooks, watching
 from eagerly._torch_import.conversions import to_torch
+from eagerly._torch_import.hidden_state import refusing_hidden_state
 from eagerly._torch_import.program import Program
 from eagerly._torch_import.weights import Split, place
 from eagerly._tracing.observer import unobserved
@@ -37,7 +38,7 @@ class Source(NamedTuple):
                 lambda x: x.detach().clone(memory_format=torch.contiguous_format),
                 (self.args, self.kwargs),
             )
-            with watching(self.module):
+            with watching(self.module), refusing_hidden_state(self.module):
                 exported = torch.export.export(self.module, args, kwargs, dynamic_shapes=self.dynamic_shapes)
             mark_parameter_hooks(self.module, exported)
             return Program(self.module, exported)
