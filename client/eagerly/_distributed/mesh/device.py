@@ -124,10 +124,12 @@ class Mesh:
     def map(self, function: Callable[..., Any], /, *tensors: Any) -> Any:
         """`function` on each member's pieces, with its results joined along the first tensor's split axis.
 
-        A later tensor that is split along an axis of the same length is first cut at the same bounds. Anything else is
-        passed as it is. Array code is traced for each member, and so has gradients. Code that cannot be, such as a call
-        of SciPy, is sent to the members, which must allow code, and gets NumPy arrays there. If it refuses an empty
-        piece, that piece adds nothing to the result.
+        Every tensor on the mesh is passed as the member's piece, so `replicate` one that is needed whole. Those that
+        are split along an axis as long as the first one's are cut at its bounds. Anything else is passed as it is.
+
+        Array code is traced for each member, and so has gradients. Code that cannot be, such as a call of SciPy, is
+        sent to the members, which must allow code, and gets NumPy arrays there. If it refuses an empty piece, that
+        piece adds nothing to the result.
         """
         split = self._backend.split_of(tensors[0]._value) if tensors and isinstance(tensors[0], Operand) else None
         if split is None:
