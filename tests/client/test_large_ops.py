@@ -103,3 +103,11 @@ def test_a_local_write_leaves_alone_whatever_still_holds_the_old_value():
     with pytest.raises(eg.errors.InvalidArgumentError):
         x[[0, 600]] = 0.0
     assert x[0, 1] == A[0, 1]
+
+
+@pytest.mark.parametrize("axis", [None, 0, 1, (0, 2), -1])
+@pytest.mark.parametrize("scale", [1, 1e30])
+def test_the_spread_of_a_large_array(ctx, axis, scale):
+    x = (np.random.default_rng(0).normal(3, size=(1001, 100, 9)) * scale).astype(np.float32)
+    found = eg.std(eg.asarray(x, device=T0), axis=axis)
+    np.testing.assert_allclose(found.numpy(), x.astype(np.float64).std(axis), rtol=1e-6)

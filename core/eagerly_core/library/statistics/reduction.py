@@ -253,8 +253,13 @@ half_deviations.gradient(lambda f, node, dy: [f._HalfDeviations(dy, node.inputs[
 @rescued
 def sum_of_squares(x: Array, axes: Array, divisor: Array, *, keep_dims: bool, root: bool, epsilon: float) -> Any:
     """sum(abs(x) ** 2) / divisor + epsilon, or its root. It is one op because the squares may not fit the dtype."""
-    squares = np.square(np.abs(x) if x.dtype.kind == "c" else x)
-    result = total(squares, tuple(axes.ravel().tolist()), keep_dims) / divisor.item() + epsilon
+    x, along = np.abs(x) if x.dtype.kind == "c" else x, tuple(axes.ravel().tolist())
+    # A MiB of rows at a time, so that the squares stay in the cache.
+    if x.ndim and (count := min(x.nbytes >> 20, len(x) // 16)) > 1:
+        terms = np.concatenate([total(np.square(rows), along, True) for rows in np.array_split(x, count)])
+    else:
+        terms = np.square(x)
+    result = total(terms, along, keep_dims) / divisor.item() + epsilon
     return np.sqrt(result) if root else result
 
 
