@@ -1,7 +1,7 @@
 """A pass that gives a traced function fewer all-reduces, since each makes its members wait for one another.
 
 An all-reduce is put off until its result is needed. If that is only added to another's, as the gradients of a shared
-weight are, the members add first and reduce once. Those that are due together travel together.
+weight are, the members add first and reduce once. Small ones that are due together travel together.
 """
 
 import collections
@@ -17,6 +17,8 @@ from eagerly_core.library.control.identity import const
 
 # The inputs of one all-reduce live until all its outputs are made, so this bounds the extra memory.
 _BUCKET_BYTES = 8 << 20
+# From this size, copying a tensor into a bucket costs more than its own all-reduce does.
+_ALONE_FROM = 1 << 20
 
 
 class _Due(NamedTuple):
@@ -114,7 +116,8 @@ class _Pass:
         due = list({id(each): each for each in self._due.values()}.values())
         before = itertools.accumulate((each.inputs[0].spec.nbytes or 0 for each in due), initial=0)
         for each, nbytes in zip(due, before, strict=False):
-            buckets[each.devices, nbytes // _BUCKET_BYTES].append(each)
+            alone = (each.inputs[0].spec.nbytes or 0) >= _ALONE_FROM
+            buckets[each.devices, each.node if alone else nbytes // _BUCKET_BYTES].append(each)
         for bucket in buckets.values():
             # A collective lists its tensors one member after another.
             inputs = list(itertools.chain(*zip(*(each.inputs for each in bucket), strict=True)))
