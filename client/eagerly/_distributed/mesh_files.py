@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from eagerly._distributed.mesh import splits
 from eagerly._distributed.mesh.pieces import Pieces
 from eagerly._distributed.parallel import take_run
+from eagerly._distributed.waiting import outcomes, raise_first
 from eagerly._progress import progress
 from eagerly._runtime.backend import Device
 from eagerly._runtime.composite import Split
@@ -24,21 +25,7 @@ STEP_BYTES = 64 << 20
 
 
 def _wait_for_all(answers: Sequence[Tensor], done: Callable[[int], None] = lambda _: None) -> list[Any]:
-    """Each value, or its error. Waiting for all leaves no member's error to be reported later."""
-    results: list[Any] = []
-    for number, answer in enumerate(answers):
-        try:
-            results.append(answer.numpy())
-        except EagerlyError as error:
-            results.append(error)
-        done(number)
-    return results
-
-
-def _raise_first(results: Sequence[Any]) -> None:
-    for result in results:
-        if isinstance(result, EagerlyError):
-            raise result
+    return outcomes([answer.numpy for answer in answers], done)
 
 
 def check_shared(mesh: Pieces, path: str) -> None:
@@ -54,7 +41,7 @@ def check_shared(mesh: Pieces, path: str) -> None:
                 f"{member.task} has {'no' if is_missing else 'another'} file at {path}, unlike {mesh.members[0].task}; "
                 "the members of a mesh must share that folder, or else use a bucket such as gs:// or s3://"
             )
-    _raise_first(results)
+    raise_first(results)
 
 
 def load(mesh: Pieces, path: str, requests: Sequence[dict[str, Any]], arrays: Sequence[dict[str, Any]]) -> list[Tensor]:
@@ -77,7 +64,7 @@ def load(mesh: Pieces, path: str, requests: Sequence[dict[str, Any]], arrays: Se
                 f"{result.message}",
                 task=result.task,
             )
-    _raise_first(results)
+    raise_first(results)
     return loaded
 
 
@@ -129,7 +116,7 @@ def save(mesh: Pieces, path: str, form: str, tensors: Sequence[Tensor], request:
                 for due in rounds:
                     writes += [each._replace(pieces=()) for each in due]
                     answers = [step("write", each.member, _taken(each), at=each.at) for each in due]
-                    _raise_first(_wait_for_all(answers))
+                    raise_first(_wait_for_all(answers))
                     advance(sum(each.nbytes for each in due))
                 step("commit", mesh.members[0], pieces=[each.at for each in writes]).numpy()
         except BaseException:

@@ -1,14 +1,16 @@
 """Sharing out the files of a table among devices, and agreeing on the dtypes of its columns."""
 
 import contextlib
+import functools
 import itertools
 import json
 from collections.abc import Sequence
 from typing import Any
 
+from eagerly._distributed.waiting import outcomes, raise_first
 from eagerly._runtime.backend import Backend, Value
 from eagerly._tensor import Tensor
-from eagerly_core.errors import EagerlyError, InvalidArgumentError
+from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.formats import tables
 from eagerly_core.library.system import data_files
 
@@ -70,13 +72,6 @@ def _agreed(members: Sequence[Backend], spans: Sequence[Any], request: dict[str,
 
 
 def _answers(values: Sequence[Value]) -> list[Any]:
-    """Waits for all before it raises, so that no member's error is left to be reported later."""
-    answers, failures = [], []
-    for value in values:
-        try:
-            answers.append(json.loads(value.backend.download(value).tobytes()))
-        except EagerlyError as error:
-            failures.append(error)
-    if failures:
-        raise failures[0]
-    return answers
+    answers = outcomes(functools.partial(value.backend.download, value) for value in values)
+    raise_first(answers)
+    return [json.loads(answer.tobytes()) for answer in answers]

@@ -9,6 +9,7 @@ import numpy as np
 from eagerly._distributed.mesh import splits
 from eagerly._distributed.mesh.backend import MeshBackend
 from eagerly._distributed.parallel import resolve_devices
+from eagerly._distributed.waiting import outcomes, raise_first
 from eagerly._extend.user_ops import run_on_arrays
 from eagerly._math.arguments import integer
 from eagerly._math.creation import asarray
@@ -175,24 +176,17 @@ def _traced(function: Callable[..., Any], pieces: Sequence[Any], member: Device)
 
 def _on_arrays(function: Callable[..., Any], calls: Sequence[Sequence[Any]], split: Split) -> list[Any]:
     """Much of SciPy refuses empty arrays, so an empty piece on which `function` fails adds nothing to the result."""
-    results, errors = {}, {}
-    # Each is waited for, or closing the context would raise the others' errors as unseen.
-    for at, wait in enumerate([run_on_arrays(function, pieces, member) for member, *pieces in calls]):
-        try:
-            results[at] = wait()
-        except EagerlyError as error:
-            errors[at] = error
-    for at, failure in errors.items():
-        if split.bounds[at] < split.bounds[at + 1] or not isinstance(failure, InvalidArgumentError):
-            raise failure
-    if not results:
-        raise errors[0]
+    results = outcomes([run_on_arrays(function, pieces, member) for member, *pieces in calls])
+    pairs = zip(results, split.runs, strict=True)
+    raise_first(result for result, run in pairs if run or not isinstance(result, InvalidArgumentError))
+    made = [result for result in results if not isinstance(result, EagerlyError)]
+    if not made:
+        raise results[0]
 
     def emptied(x: Tensor) -> Tensor:
         return x[(slice(None),) * split.axis + (slice(0),)] if x.ndim > split.axis else x
 
-    model = next(iter(results.values()))
-    return [results[at] if at in results else nests.map_leaves(emptied, model) for at in range(len(calls))]
+    return [nests.map_leaves(emptied, made[0]) if isinstance(each, EagerlyError) else each for each in results]
 
 
 def _operand(value: Any) -> Tensor:
