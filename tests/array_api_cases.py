@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import operator
 import random
 import warnings
 
@@ -358,3 +359,15 @@ OPERATORS = {
     "lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal", "eq": "equal", "ne": "not_equal",
     "neg": "negative", "pos": "positive", "abs": "abs", "invert": "bitwise_invert",
 }  # fmt: skip
+
+
+COMPARED = [name for name in STANDARD if name != "from_dlpack"]
+
+
+def compare_function(name, device):
+    compare(name, CASES.get(name) or elementwise(name), device, seed=name)
+
+
+def compare_operator(name, device):
+    function = OPERATORS[name]
+    compare(getattr(operator, f"__{name}__"), CASES.get(function) or elementwise(function), device, seed=name)

@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import operator
 
 import array_api_strict as strict
 import numpy as np
@@ -10,28 +9,27 @@ import pytest
 
 import eagerly as eg
 from array_api_cases import (
-    CASES,
+    COMPARED,
     DTYPES,
     OPERATORS,
     STANDARD,
     UNDEFINED,
     apply,
     attempt,
-    compare,
-    elementwise,
+    compare_function,
+    compare_operator,
     translated,
 )
 
 
-@pytest.mark.parametrize("name", [name for name in STANDARD if name != "from_dlpack"])
+@pytest.mark.parametrize("name", COMPARED)
 def test_function_agrees_with_the_reference(name, device):
-    compare(name, CASES.get(name) or elementwise(name), device, seed=name)
+    compare_function(name, device)
 
 
 @pytest.mark.parametrize("name", OPERATORS)
 def test_operator_agrees_with_the_reference(name, device):
-    function = OPERATORS[name]
-    compare(getattr(operator, f"__{name}__"), CASES.get(function) or elementwise(function), device, seed=name)
+    compare_operator(name, device)
 
 
 @pytest.mark.parametrize("name", STANDARD)

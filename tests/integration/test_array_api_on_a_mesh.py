@@ -1,11 +1,9 @@
 """The comparisons that a worker passes, on a mesh that splits even tiny tensors."""
 
-import operator
-
 import pytest
 
 import eagerly as eg
-from array_api_cases import CASES, OPERATORS, STANDARD, compare, elementwise
+from array_api_cases import COMPARED, OPERATORS, compare_function, compare_operator
 from meshes import lower_thresholds
 
 
@@ -18,12 +16,11 @@ def device(module_ctx, monkeypatch):
     module_ctx.sync()
 
 
-@pytest.mark.parametrize("name", [name for name in STANDARD if name != "from_dlpack"])
+@pytest.mark.parametrize("name", COMPARED)
 def test_function_agrees_with_the_reference(name, device):
-    compare(name, CASES.get(name) or elementwise(name), device, seed=name)
+    compare_function(name, device)
 
 
 @pytest.mark.parametrize("name", OPERATORS)
 def test_operator_agrees_with_the_reference(name, device):
-    function = OPERATORS[name]
-    compare(getattr(operator, f"__{name}__"), CASES.get(function) or elementwise(function), device, seed=name)
+    compare_operator(name, device)

@@ -1,13 +1,12 @@
 """The default engine's tests of answers and accuracy, on the torch engine."""
 
-import operator
 import subprocess
 import sys
 
 import pytest
 
 import eagerly as eg
-from array_api_cases import CASES, OPERATORS, STANDARD, compare, elementwise
+from array_api_cases import COMPARED, OPERATORS, compare_function, compare_operator
 from support import ROOT, TASKS
 
 
@@ -35,12 +34,11 @@ def gpu(context):
     context.sync()
 
 
-@pytest.mark.parametrize("name", [name for name in STANDARD if name != "from_dlpack"])
+@pytest.mark.parametrize("name", COMPARED)
 def test_function_on_a_gpu_agrees_with_the_reference(name, gpu):
-    compare(name, CASES.get(name) or elementwise(name), gpu, seed=name)
+    compare_function(name, gpu)
 
 
 @pytest.mark.parametrize("name", OPERATORS)
 def test_operator_on_a_gpu_agrees_with_the_reference(name, gpu):
-    function = OPERATORS[name]
-    compare(getattr(operator, f"__{name}__"), CASES.get(function) or elementwise(function), gpu, seed=name)
+    compare_operator(name, gpu)
