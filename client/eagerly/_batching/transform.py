@@ -103,7 +103,7 @@ class _Level(Composite):
         value = x._value
         with self._outside():
             whole = raw_ops.Identity(Tensor(value), device=value.backend.device if value.backend.pull else None)._value
-        return Tensor(_recorded(_ENTER, value, self.assemble(None, [whole])))
+        return Tensor(dispatch.recorded_copy(value, self.assemble(None, [whole]), _ENTER))
 
     def leave(self, x: Operand) -> Tensor:
         value = x._value
@@ -111,7 +111,7 @@ class _Level(Composite):
             value = dispatch.recorded_copy(value, self._for_all(value))
         with self._outside():
             whole = raw_ops.Identity(Tensor(value.data), device=value.data.backend.device)._value
-        return Tensor(_recorded(_LEAVE, value, whole))
+        return Tensor(dispatch.recorded_copy(value, whole, _LEAVE))
 
     def _for_all(self, value: Value) -> Value:
         with self._outside():
@@ -149,13 +149,6 @@ class _Level(Composite):
             "inside eg.vmap a tensor has a value for each example, so Python cannot read it or branch on it; "
             "write eg.where or eg.cond, or return it"
         )
-
-
-def _recorded(op: Op, value: Value, result: Value) -> Value:
-    result.weak = value.weak
-    for recorder in SCOPE.get().recorders:
-        recorder.record(op, (value,), (), (result,))
-    return result
 
 
 # Tapes record these two, but nothing runs them, so they stay out of the registry.

@@ -90,8 +90,8 @@ def split_like(value: Value, like: Value) -> Value:
     return value if moved is value else recorded_copy(value, moved)
 
 
-def recorded_copy(value: Value, copy: Value) -> Value:
+def recorded_copy(value: Value, copy: Value, op: Op = identity) -> Value:
     copy.weak = value.weak
     for recorder in SCOPE.get().recorders:
-        recorder.record(identity, (value,), (), (copy,))
+        recorder.record(op, (value,), (), (copy,))
     return copy
