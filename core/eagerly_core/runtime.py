@@ -87,6 +87,14 @@ class Runtime:
     def expect(self, task: str, key: str, places: Sequence[Array | None]) -> None:
         """Offers memory for each of the next values from `task`. `receive` may then return a value that lies there."""
 
+    def in_background(self, work: Callable[["Runtime"], T]) -> Callable[[], T]:
+        """Begins work that exchanges values with the running op's peers, and returns a call that waits for its result.
+
+        It runs before the op next waits for a peer, at the latest. Its failure is the op's, and it ends with the op.
+        """
+        result = work(self)
+        return lambda: result
+
     def post(self, address: str, key: str, value: Any) -> None:
         """Pushes a value, or an EagerlyError, to the common mailbox of the worker at `address`, without waiting."""
         raise FailedPreconditionError("only a task of a cluster can exchange values with other clients")

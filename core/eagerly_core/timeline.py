@@ -104,6 +104,16 @@ class Timeline:
             return Parked(functools.partial(self.run, label, detail, ("op", op_id, task), result.finish))
         return result
 
+    def carried_over(self, work: Callable[[], Any]) -> Callable[[], Any]:
+        """`work`, for another thread, where its transfers still belong to this thread's op."""
+        op_id = self._thread.op_id
+
+        def run() -> Any:
+            self._thread.op_id = op_id
+            return work()
+
+        return run
+
     def shadow(self, owner: object, name: str, value: Any) -> None:
         """Hides what the class of `owner` has under `name`, until `stop`."""
         self._undo.callback(vars(owner).pop, name, None)

@@ -1,24 +1,18 @@
 """A pass that gives a traced function fewer all-reduces, since each makes its members wait for one another.
 
 An all-reduce is put off until its result is needed. If that is only added to another's, as the gradients of a shared
-weight are, the members add first and reduce once. Small ones that are due together travel together.
+weight are, the members add first and reduce once. Those that are due together become one, which `buckets` may cut.
 """
 
 import collections
-import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from eagerly._tracing.buckets import all_reduce_of
 from eagerly_core import dtypes
 from eagerly_core.collectives import collective
-from eagerly_core.graph import ir
 from eagerly_core.graph.ir import Edge, Function, Node
 from eagerly_core.library.control.identity import const
-
-# The inputs of one all-reduce live until all its outputs are made, so this bounds the extra memory.
-_BUCKET_BYTES = 8 << 20
-# From this size, copying a tensor into a bucket costs more than its own all-reduce does.
-_ALONE_FROM = 1 << 20
 
 
 class _Due(NamedTuple):
@@ -112,18 +106,13 @@ class _Pass:
         return additions
 
     def _reduce_all(self) -> None:
-        buckets: dict[tuple[object, ...], list[_Due]] = collections.defaultdict(list)
-        due = list({id(each): each for each in self._due.values()}.values())
-        before = itertools.accumulate((each.inputs[0].spec.nbytes or 0 for each in due), initial=0)
-        for each, nbytes in zip(due, before, strict=False):
-            alone = (each.inputs[0].spec.nbytes or 0) >= _ALONE_FROM
-            buckets[each.devices, each.node if alone else nbytes // _BUCKET_BYTES].append(each)
+        buckets: dict[tuple[str, ...], list[_Due]] = collections.defaultdict(list)
+        for each in {id(each): each for each in self._due.values()}.values():
+            buckets[each.devices].append(each)
         for bucket in buckets.values():
-            # A collective lists its tensors one member after another.
-            inputs = list(itertools.chain(*zip(*(each.inputs for each in bucket), strict=True)))
-            results = itertools.chain(*zip(*(each.results for each in bucket), strict=True))
             last = bucket[-1].node
-            attrs = {**last.attrs, "T": tuple(edge.dtype for edge in inputs)}
-            made = ir.make_node(last.name, collective, inputs, attrs, trace=last.trace, site=last.site)
-            self._new.update(zip(results, self._emit(made), strict=True))
+            made, results = all_reduce_of(last.name, last, [each.inputs for each in bucket])
+            self._emit(made)
+            for each, edges in zip(bucket, results, strict=True):
+                self._new.update(zip(each.results, edges, strict=True))
         self._due.clear()

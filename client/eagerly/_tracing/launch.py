@@ -10,7 +10,7 @@ import numpy as np
 from eagerly._cluster.remote import RemoteBackend
 from eagerly._runtime.backend import LOCAL_PULL, Backend, Device, Part, Value, execute_together
 from eagerly._runtime.scope import SCOPE, scoped
-from eagerly._tracing import all_reduces
+from eagerly._tracing import all_reduces, buckets, overlap
 from eagerly._tracing.sites import Placement
 from eagerly._tracing.stepwise import Stepwise
 from eagerly_core.errors import InvalidArgumentError
@@ -74,7 +74,8 @@ class Launcher:
             devices[name] = device
             return name
 
-        parts, outputs, copies = partition.partition(all_reduces.combine(function, device_of), device_of)
+        function = buckets.cut(all_reduces.combine(function, device_of))
+        parts, outputs, copies = partition.partition(function, device_of)
         by_task = {device.task: device for _, device in sorted(devices.items(), reverse=True)}
         self._writes = function.writes
         self._stepwise = None
@@ -84,7 +85,7 @@ class Launcher:
             self._stepwise, parts = Stepwise(function, placement), {}
         self._parts: list[tuple[_Registered, list[int], list[int]]] = []
         for task, part in parts.items():
-            library = function_def.serialize(part.function)
+            library = function_def.serialize(overlap.overlap(part.function))
             key = (hashlib.sha256(library).digest(), id(by_task[task]))
             registered = _REGISTERED.setdefault(key, _Registered(part.function, library, by_task[task]))
             self._parts.append((registered, part.inputs, part.outputs))

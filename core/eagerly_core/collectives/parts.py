@@ -38,6 +38,8 @@ ATTRS = (
     f"T: list(type); L: list(type); kind: {set(KINDS)}; size: int; reduction: {set(REDUCTIONS)} = 'sum';"
     "axis: int = 0; root: int = 0; transposed: bool = False; structure: string = ''; timeout: float = 0"
 )
+# `channel` keeps apart the messages of collectives that are on their way at the same time.
+PART_ATTRS = f"{ATTRS}; tasks: list(string); ranks: list(int); shapes: list(shape); channel: string = ''"
 
 _PRESENT = np.empty(0, np.uint8)
 
@@ -49,26 +51,26 @@ def request_in(attrs: Mapping[str, Any]) -> Request:
 class TaskWire:
     """Members on this task hand values to each other; the rest are reached through the runtime."""
 
-    __slots__ = ("_held", "_here", "_runtime", "_tasks")
+    __slots__ = ("_channel", "_held", "_here", "_runtime", "_tasks")
 
-    def __init__(self, runtime: Runtime, tasks: Sequence[str], ranks: Sequence[int]) -> None:
-        self._runtime, self._tasks, self._here = runtime, tasks, tasks[ranks[0]]
+    def __init__(self, runtime: Runtime, tasks: Sequence[str], ranks: Sequence[int], channel: str = "") -> None:
+        self._runtime, self._tasks, self._here, self._channel = runtime, tasks, tasks[ranks[0]], channel
         self._held: dict[tuple[int, int], collections.deque[Array]] = {}
 
     def send(self, source: int, target: int, value: Array) -> None:
         if self._tasks[target] == self._here:
             self._held.setdefault((source, target), collections.deque()).append(value)
         else:
-            self._runtime.send(self._tasks[target], f"{source}>{target}", value)
+            self._runtime.send(self._tasks[target], f"{self._channel}{source}>{target}", value)
 
     def receive(self, source: int, target: int) -> Any:
         if self._tasks[source] == self._here:
             return self._held[source, target].popleft()
-        return self._runtime.receive(self._tasks[source], f"{source}>{target}")
+        return self._runtime.receive(self._tasks[source], f"{self._channel}{source}>{target}")
 
     def expect(self, source: int, target: int, places: Sequence[Array | None]) -> None:
         if self._tasks[source] != self._here:
-            self._runtime.expect(self._tasks[source], f"{source}>{target}", places)
+            self._runtime.expect(self._tasks[source], f"{self._channel}{source}>{target}", places)
 
 
 def _peers(request: Request, tasks: Sequence[str], ranks: Sequence[int]) -> tuple[str, ...]:
@@ -133,7 +135,7 @@ def _part_shapes(inputs: list[Spec], like: list[Spec], **attrs: Any) -> list[Sha
 @op(
     "_CollectivePart",
     ARGUMENTS,
-    f"{ATTRS}; tasks: list(string); ranks: list(int); shapes: list(shape)",
+    PART_ATTRS,
     shape=_part_shapes,
     stateful=True,
     label=label_of,
@@ -143,7 +145,7 @@ def collective_part(inputs: list[Any], like: list[Any], *, runtime: Runtime, **a
     request, tasks, ranks = request_in(attrs), attrs["tasks"], attrs["ranks"]
     if attrs["timeout"]:
         _call_roll(request, tasks, ranks, attrs["timeout"], runtime)
-    wire = TaskWire(runtime, tasks, ranks)
+    wire = TaskWire(runtime, tasks, ranks, attrs["channel"])
     program = _agreed_program(request, attrs["T"], attrs["shapes"], ranks, tasks)
     if program is None:
         own = views_of(request, list(map(spec_of, like or inputs)), len(ranks))
@@ -154,11 +156,11 @@ def collective_part(inputs: list[Any], like: list[Any], *, runtime: Runtime, **a
 @collective_part.binder
 def _(attrs: Mapping[str, Any], runtime: Runtime) -> Kernel | None:
     """The usual part needs no roll call and no comparing, and what is left costs about as much as finding that out."""
-    tasks, ranks, count = attrs["tasks"], attrs["ranks"], len(attrs["T"])
+    tasks, ranks, count, channel = attrs["tasks"], attrs["ranks"], len(attrs["T"]), attrs["channel"]
     program = _agreed_program(request_in(attrs), attrs["T"], attrs["shapes"], ranks, tasks)
     if program is None or attrs["timeout"]:
         return None
-    return lambda *inputs: program.run(inputs[:count], TaskWire(runtime, tasks, ranks), runtime)
+    return lambda *inputs: program.run(inputs[:count], TaskWire(runtime, tasks, ranks, channel), runtime)
 
 
 def _split(homes: tuple[str, ...], specs: tuple[Spec, ...], attrs: Attrs) -> list[Share]:

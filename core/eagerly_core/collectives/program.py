@@ -39,10 +39,12 @@ class _Layout(NamedTuple):
     def blocks(self) -> list[int]:
         return [sum(block) for block in zip(*self.sizes, strict=True)]
 
-    def fuse(self, tensors: Sequence[Array]) -> Array:
+    def fuse(self, tensors: Sequence[Array], runtime: Runtime) -> Array:
         flats = [each.ravel() for each in tensors]
         pieces = [[flat[part] for part in schedules.ranges(own)] for flat, own in zip(flats, self.sizes, strict=True)]
-        return np.concatenate([piece for block in zip(*pieces, strict=True) for piece in block])
+        # Made where it is cheap to send, its chunks need no further copy.
+        fused = runtime.allocate((sum(map(len, flats)),), flats[0].dtype, True)
+        return np.concatenate([piece for block in zip(*pieces, strict=True) for piece in block], out=fused)
 
     def unfuse(self, fused: Array) -> list[Array]:
         parts = schedules.ranges([size for block in zip(*self.sizes, strict=True) for size in block])
@@ -107,8 +109,10 @@ class Program:
         for dtype, members, steps in self._buckets:
             sources, outputs = {}, {}
             for rank, positions, given, _, length in members:
-                alone = len(positions) == 1
-                sources[rank] = inputs[positions[0]].ravel() if alone else given.fuse([inputs[i] for i in positions])
+                if len(positions) == 1:
+                    sources[rank] = inputs[positions[0]].ravel()
+                else:
+                    sources[rank] = given.fuse([inputs[i] for i in positions], runtime)
                 outputs[rank] = runtime.allocate((length,), dtype, True)
             if length * dtype.itemsize >= LARGE and not dtype.hasobject:
                 _offer_outputs(steps, outputs, wire)

@@ -1,10 +1,11 @@
 """The runtime that a worker's kernels see: peers, shared memory and cancellation."""
 
+import functools
 import math
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from eagerly_core.errors import CancelledError, DeadlineExceededError, EagerlyEr
 from eagerly_core.names import LOCAL_TASK
 from eagerly_core.runtime import Runtime, Watch
 from eagerly_core.specs import LARGE
+from eagerly_core.transport.addresses import split_address
 from eagerly_core.transport.lanes import Lane
 from eagerly_core.transport.link import Link
 from eagerly_core.transport.mailbox import Mailbox
@@ -20,6 +22,7 @@ from eagerly_core.transport.protocol import ABORT_KEY
 from eagerly_core.transport.security import Security
 from eagerly_core.transport.shared_memory import Pool
 from eagerly_protos.v1.worker_pb2 import ContextOptions, Endpoint, Status, Undelivered
+from eagerly_server.worker.background import Background, Deferred
 from eagerly_server.worker.host import WorkerHost
 from eagerly_server.worker.links import AcceptedLink, OutboundLink, PeerWatch
 from eagerly_server.worker.spilling import Spilled
@@ -27,6 +30,7 @@ from eagerly_server.worker.steps import Step
 from eagerly_server.worker.turns import Traffic, Turns
 
 _LINGER_SECONDS = 60.0
+T = TypeVar("T")
 
 
 class _ParkedThread(threading.local):
@@ -57,6 +61,7 @@ class PeerRuntime(Runtime):
         self._peers: dict[str, Endpoint] = {}
         self._finished: float = 0  # Ops with peers come in rising order, so mail for this one or less is stale.
         self._parked = _ParkedThread()
+        self._begun: Background | Deferred | None = None  # What the running op has left to `in_background`.
         self._turns = Turns(host.state(Traffic), lambda: client.absent_seconds, self.check_cancelled)
 
     # What the executor tells it
@@ -73,6 +78,9 @@ class PeerRuntime(Runtime):
 
     def end_op(self) -> None:
         if self._peers:
+            if self._begun is not None:
+                self._begun.stop()
+                self._begun = None
             if self._op_id > self._finished:
                 self._finished = self._op_id
             self.mailbox.discard(self._op_id)
@@ -195,6 +203,8 @@ class PeerRuntime(Runtime):
         peer = self._peers.get(task)
         if peer is None:
             return super().receive(task, key, timeout)
+        if self._begun is not None:
+            self._begun.catch_up()
 
         def check() -> None:
             self.check_cancelled()
@@ -206,6 +216,25 @@ class PeerRuntime(Runtime):
 
     def expect(self, task: str, key: str, places: Sequence[Array | None]) -> None:
         self.mailbox.expect(self._op_id, task, key, [each if each is None else each.view(np.uint8) for each in places])
+
+    def in_background(self, work: Callable[[Runtime], T]) -> Callable[[], T]:
+        if not self._peers:
+            return super().in_background(work)
+        if self._begun is None:
+            self._begun = Deferred() if self._shares_memory_with_peers() else Background(self._abort)
+        run = functools.partial(work, self)
+        return self._begun.add(run if self.timeline is None else self.timeline.carried_over(run))
+
+    def _shares_memory_with_peers(self) -> bool:
+        """It has links only to those that it has sent to, so the others are judged by their addresses."""
+        peers = [peer for peer in self._peers.values() if peer.address]
+        lanes = [link.lane for peer in peers if (link := self._outbound.get((peer.address, peer.context)))]
+        hosts = {split_address(peer.address)[0] for peer in peers}
+        return len(hosts) == 1 and bool(lanes) and all(lane is not None and lane.shares_memory for lane in lanes)
+
+    def _abort(self, error: EagerlyError) -> None:
+        """Ends every wait of the running op on this task."""
+        self.mailbox.put(self._op_id, self.task, ABORT_KEY, to_status(error))
 
     def post(self, address: str, key: str, value: Any) -> None:
         if isinstance(value, EagerlyError):
