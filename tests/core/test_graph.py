@@ -350,3 +350,19 @@ def test_a_graph_says_that_it_lacks_a_custom_gradient_instead_of_giving_zeros():
         eg.grad(graph)(3.0)
     graph.set_gradient(eg.function(lambda x, dy: 2 * dy).graph(eg.TensorSpec(()), eg.TensorSpec(())))
     assert eg.grad(graph)(3.0).item() == 2
+
+
+@pytest.mark.parametrize("count", [2, 100])
+def test_an_argument_whose_size_was_unknown_is_checked_when_the_function_runs(module_ctx, count):
+    total = eg.function(lambda *xs: sum(xs), input_signature=[eg.TensorSpec((2,), eg.float32)] * count)
+    ones, positive = eg.ones(2, device=T1), eg.function(lambda x: x[x > 0])
+    assert total(*[ones] * (count - 1), positive(ones)).numpy().tolist() == [count, count]
+    with pytest.raises(InvalidArgumentError, match=r"argument .*float32\[1\]"):
+        total(*[ones] * (count - 1), positive(ones[:1])).numpy()
+
+
+def test_a_function_of_many_variables_and_tensors_runs(device):
+    count = 100
+    variables, xs = [eg.Variable(np.full(2, at)) for at in range(count)], [eg.arange(2) + at for at in range(count)]
+    total = eg.function(lambda xs: sum(v * x for v, x in zip(variables, xs, strict=True)))
+    assert total(xs).numpy().tolist() == [sum(at * (at + more) for at in range(count)) for more in (0, 1)]

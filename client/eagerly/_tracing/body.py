@@ -20,6 +20,7 @@ from eagerly._tracing.launch import Launcher
 from eagerly._tracing.observer import observing
 from eagerly._tracing.sites import CallersDevices, Placement
 from eagerly._tracing.trace import Segment, Trace, current_trace, running_trace
+from eagerly_core.graph.collector import collecting_seldom
 from eagerly_core.graph.ir import Function
 from eagerly_core.graph.pruning import prune
 from eagerly_core.ops.registry import Op
@@ -119,6 +120,7 @@ class Body:
             record(self.name, values[: len(self.inputs)], made, pullback, self)
         return [values[slot] for slot in self._slots]
 
+    @collecting_seldom()
     def _prepare(self, placement: Placement | None, saving: bool) -> Callable[[list[Value]], Sequence[Value]]:
         outputs = [*self.made, *(self.segment.effects if saving else ())]
         with self.trace.sites.lock:

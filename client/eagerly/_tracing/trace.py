@@ -17,6 +17,7 @@ from eagerly._views import Storage
 from eagerly_core.dtypes import resource
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.graph import frames, ir
+from eagerly_core.graph.collector import collecting_seldom
 from eagerly_core.graph.ir import Edge, Function, Node
 from eagerly_core.library.control.identity import identity
 from eagerly_core.names import DeviceName
@@ -73,7 +74,7 @@ class Trace(Recorder):
         if self.depth == 1:
             scope["guard"] = CALLERS_GUARD
         try:
-            with scoped(tracer=self, recorders=(self,), **scope):
+            with collecting_seldom(), scoped(tracer=self, recorders=(self,), **scope):
                 return code(), segment
         finally:
             self._token.active = False
@@ -121,10 +122,11 @@ class Trace(Recorder):
         backend = dispatch.place(inputs, device, scope)
         if backend.is_composite:
             return backend.execute(op, inputs, attrs)
-        own = [self.own(transfer(each, backend) if each.backend.is_composite else each) for each in inputs]
-        return unobserved(self._add_op, op, own, attrs, device, scope)
+        plain = [transfer(each, backend) if each.backend.is_composite else each for each in inputs]
+        return unobserved(self._add_op, op, plain, attrs, device, scope)
 
-    def _add_op(self, op: Op, own: list[Value], attrs: Attrs, device: Device | None, scope: Scope) -> list[Value]:
+    def _add_op(self, op: Op, inputs: list[Value], attrs: Attrs, device: Device | None, scope: Scope) -> list[Value]:
+        own = list(map(self.own, inputs))
         if op is identity and (content := own[0].backend.peek(own[0])) is not None:
             node, own = ir.constant(self._name("Const"), content), []
         else:

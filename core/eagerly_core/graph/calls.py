@@ -10,6 +10,7 @@ from eagerly_core import dtypes, pickled
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import EagerlyError, InvalidArgumentError
 from eagerly_core.graph import function_def, optimizers, plan
+from eagerly_core.graph.collector import collecting_seldom
 from eagerly_core.graph.plan import Caller
 from eagerly_core.ops.registry import lookup, op
 from eagerly_core.runtime import Runtime
@@ -34,6 +35,7 @@ class _Defined:
         finally:
             caller.runtime = None
 
+    @collecting_seldom()
     def _compile(self, timed: bool) -> Any:
         function = optimizers.optimize(
             function_def.deserialize(self._library, functools.partial(pickled.find_op, self._caller))

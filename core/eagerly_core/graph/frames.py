@@ -1,6 +1,7 @@
 """Which frames are the user's, and those at the place where a node is made."""
 
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import Iterable
@@ -38,4 +39,9 @@ def user_frames(boundary: CodeType | None = None) -> str:
         if not in_library[frame.f_code.co_filename]:
             found.append((frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name))
         frame = frame.f_back
-    return sys.intern(format_frames(reversed(found)))
+    return _formatted(tuple(found))
+
+
+@functools.lru_cache(maxsize=1024)
+def _formatted(innermost_first: tuple[tuple[str, int, str], ...]) -> str:
+    return sys.intern(format_frames(reversed(innermost_first)))

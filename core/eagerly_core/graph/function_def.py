@@ -4,6 +4,7 @@ What a FunctionDef has no field for goes in attrs that start with `_`, which Ten
 """
 
 import contextlib
+import functools
 import hashlib
 import heapq
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -94,11 +95,18 @@ def _write_one(function: Function, proto: FunctionDef, callees: Mapping[Function
 
 def describe_argument(proto: FunctionDef, position: int, spec: Spec) -> None:
     """Records the argument's shape, and for a variable what it holds."""
-    described = proto.arg_attr[position].attr
+    proto.arg_attr[position].MergeFrom(_described(spec))
+
+
+@functools.lru_cache(maxsize=1024)
+def _described(spec: Spec) -> FunctionDef.ArgAttrs:
+    proto = FunctionDef.ArgAttrs()
+    described = proto.attr
     described[_SHAPE].CopyFrom(attr_kinds.to_proto([spec.shape], "list(shape)"))
     if spec.held is not None:
         described[_HELD_DTYPE].CopyFrom(attr_kinds.to_proto(spec.held.dtype, "type"))
         described[_HELD_SHAPE].CopyFrom(attr_kinds.to_proto(spec.held.shape, "shape"))
+    return proto
 
 
 def output_names(node: Node) -> list[str]:
@@ -188,10 +196,7 @@ class Reader:
             for attr in signature.attr:
                 if attr.HasField("default_value"):
                     bound.setdefault(attr.name, attr_kinds.from_proto(attr.default_value))
-            parameters = [
-                _parameter(arg, proto.arg_attr[position].attr if position in proto.arg_attr else {}, bound)
-                for position, arg in enumerate(signature.input_arg)
-            ]
+            parameters = list(_parameters(proto, bound))
             ordered = in_order(proto.node_def, [node.name for node in parameters])
         tensors = {node.name: Edge(node, 0) for node in parameters}
         nodes: dict[str, Node] = {}
@@ -296,16 +301,24 @@ def in_order(nodes: Sequence[NodeDef], parameters: Sequence[str]) -> list[NodeDe
     return ordered
 
 
-def _parameter(arg: OpDef.ArgDef, described: Mapping[str, AttrValue], bound: Mapping[str, Any]) -> Node:
+def _parameters(proto: FunctionDef, bound: Mapping[str, Any]) -> Iterator[Node]:
+    specs: dict[tuple[dtypes.DType, bytes], Spec] = {}  # A model's many variables have few different descriptions.
+    for position, arg in enumerate(proto.signature.input_arg):
+        described = proto.arg_attr[position] if position in proto.arg_attr else FunctionDef.ArgAttrs()
+        key = _dtype(arg, bound), described.SerializeToString(deterministic=True)
+        if key not in specs:
+            specs[key] = _argument_spec(key[0], described.attr)
+        yield ir.parameter(arg.name, specs[key])
+
+
+def _argument_spec(dtype: dtypes.DType, described: Mapping[str, AttrValue]) -> Spec:
     def read(name: str, kind: str) -> Any:
         return attr_kinds.normalize(attr_kinds.from_proto(described[name]), kind) if name in described else None
 
-    dtype, held = _dtype(arg, bound), read(_HELD_DTYPE, "type")
+    held = read(_HELD_DTYPE, "type")
     if dtype is dtypes.resource:
-        return ir.parameter(
-            arg.name, Spec(dtype, (), held=None if held is None else Spec(held, read(_HELD_SHAPE, "shape")))
-        )
-    return ir.parameter(arg.name, Spec(dtype, (read(_SHAPE, "list(shape)") or [None])[0]))
+        return Spec(dtype, (), held=None if held is None else Spec(held, read(_HELD_SHAPE, "shape")))
+    return Spec(dtype, (read(_SHAPE, "list(shape)") or [None])[0])
 
 
 def _dtype(arg: OpDef.ArgDef, bound: Mapping[str, Any]) -> dtypes.DType:

@@ -170,7 +170,8 @@ class Names:
 
 
 def parameter(name: str, spec: Spec, **fields: Any) -> Node:
-    return Node(name, PARAMETER, (), {"T": spec.dtype}, (spec._replace(value=None),), **fields)
+    bare = spec if spec.value is None else spec._replace(value=None)
+    return Node(name, PARAMETER, (), {"T": spec.dtype}, (bare,), **fields)
 
 
 def constant(name: str, array: Array, **fields: Any) -> Node:

@@ -25,6 +25,8 @@ from eagerly_core.runtime import Runtime
 from eagerly_core.specs import LARGE, Spec, spec_of, total_bytes
 from eagerly_core.timeline import Label, describe
 
+_MOST_CHECKED_INLINE = 64  # Beyond this many arguments, compiling a test for each takes longer than it will save.
+
 
 class Caller(threading.local):
     """The runtime of the call that this thread is in. The client makes a new one for each call with peers."""
@@ -66,7 +68,11 @@ class _Compiler(Scheduler):
         return self._engine.from_host(node.attrs["value"].array)
 
     def _prologue(self) -> list[str]:
-        return [self._check_argument(position) for position in sorted(self._function.used_parameters)]
+        positions = sorted(self._function.used_parameters)
+        if len(positions) <= _MOST_CHECKED_INLINE:
+            return list(map(self._check_argument, positions))
+        check = _checking(self._function.name, [self._function.parameters[position] for position in positions])
+        return [f"  {self._global(check)}({', '.join(f'a{position}' for position in positions)})"]
 
     def _error_handler(self, by_line: dict[int, Node]) -> Callable[[Exception], None]:
         return functools.partial(_blame, self._function.name, by_line, self._runtime)
@@ -243,6 +249,17 @@ def _with_string_arrays(kernel: Kernel, has_one_output: bool) -> Kernel:
 
 def _check_argument(function: str, parameter: Node, value: Any) -> None:
     ir.check_argument(function, parameter, spec_of(value))
+
+
+def _checking(function: str, parameters: Sequence[Node]) -> Callable[..., None]:
+    declared = [(node, node.specs[0].dtype, node.specs[0].held, node.specs[0].shape) for node in parameters]
+
+    def check(*values: Any) -> None:
+        for value, (node, dtype, held, shape) in zip(values, declared, strict=True):
+            if value.dtype is not dtype or (value.held != held if dtype is dtypes.resource else value.shape != shape):
+                _check_argument(function, node, value)
+
+    return check
 
 
 def _blame(function: str, by_line: dict[int, Node], bound: Any, exception: Exception) -> None:

@@ -412,3 +412,11 @@ def test_an_endless_trace_is_refused(monkeypatch):
 
     with pytest.raises(eg.errors.InvalidArgumentError, match="more than 1,000 ops"):
         endless(eg.ones(1))
+
+
+def test_tracing_leaves_the_garbage_collector_as_it_was():
+    before = gc.get_threshold()
+    assert eg.function(lambda x: eg.function(eg.negative)(x))(eg.ones(())).item() == -1
+    with pytest.raises(ZeroDivisionError):
+        eg.function(lambda: 1 // 0)()
+    assert gc.get_threshold() == before
