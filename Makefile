@@ -29,7 +29,7 @@ test-deploy: $(VENV)/has-dev
 # The tests that otherwise run on fake GPUs, and then a comparison with PyTorch. It needs a CUDA build of torch.
 test-gpu: $(VENV)/has-dev
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"test-gpu needs a GPU, and torch {torch.__version__} sees none")'
-	REAL_GPUS=1 $(BIN)/python tests/loopback_only.py $(BIN)/pytest tests/core/test_torch_engine.py \
+	REAL_GPUS=1 $(BIN)/python tests/loopback_only.py $(BIN)/pytest tests/core/test_torch_engine.py tests/core/test_gpu.py \
 		tests/integration/test_both_engines.py -k "not cpu_kernels"
 	$(BIN)/python benchmarks/gpu.py
 

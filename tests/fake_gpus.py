@@ -1,46 +1,56 @@
 """A worker's plugin: the engine `gpus`, on which torch's kernels take even tiny tensors.
 
-It has two GPUs that are really torch's CPU, unless REAL_GPUS is set. NumPy cannot read their arrays either way.
-GPU_BYTES limits the memory of each.
+Its two GPUs are those of `fake_cuda.py`, unless REAL_GPUS is set. The second leaves no integer op to the host. With
+CAPTURES_FAIL set, every capture of a graph ends in an error.
 """
 
 import os
+import warnings
 
 import torch
 
+import fake_cuda
 from eagerly_core.engines import ENGINES
 from eagerly_core.torch_engine.cpu import TorchEngine
 from eagerly_core.torch_engine.gpu import GpuEngine
-from eagerly_core.torch_engine.gpu_array import GpuMemory
-
-LIMIT = int(os.environ.get("GPU_BYTES", 0))
+from gpu_counts import COUNTS, IS_REAL
 
 
-class FakeMemory(GpuMemory):
-    def track(self, array):
-        if LIMIT and sum(x.content[0].nbytes for x in {*self._large, array}) > LIMIT:
-            array.content = None, array.load()
-            raise torch.OutOfMemoryError("the fake GPU is full")
-        super().track(array)
+def _count(owner, method, kind):
+    usual = getattr(owner, method)
+    setattr(owner, method, lambda *args, **keywords: COUNTS.update([kind]) or usual(*args, **keywords))
 
 
-def fake_gpu():
-    gpu = GpuEngine(torch.device("cpu"))
-    gpu.memory = FakeMemory(gpu.memory.device)
-    return gpu
+def _real_devices():
+    assert torch.cuda.device_count(), "torch sees no GPU"
+    _count(torch.cuda.Event, "synchronize", "waits")
+    _count(torch.cuda.CUDAGraph, "capture_begin", "captures")
+    _count(torch.cuda.CUDAGraph, "replay", "replays")
+    torch.cuda.set_sync_debug_mode("warn")
+    warnings.filterwarnings("always", "called a synchronizing")
+    warnings.showwarning = lambda message, *_: COUNTS.update(["waits"] * ("called a synchronizing" in str(message)))
+    return [torch.device("cuda", index % torch.cuda.device_count()) for index in range(2)]
+
+
+DEVICES = _real_devices() if IS_REAL else fake_cuda.install()
+
+if os.environ.get("CAPTURES_FAIL"):
+    _end = torch.cuda.CUDAGraph.capture_end
+
+    def _end_badly(graph):
+        _end(graph)
+        raise RuntimeError("the capture failed")
+
+    torch.cuda.CUDAGraph.capture_end = _end_badly
 
 
 class WithGpus(TorchEngine):
     smallest = 0
 
     def find_gpus(self):
-        if not os.environ.get("REAL_GPUS"):
-            return [fake_gpu(), fake_gpu()]
-        found = super().find_gpus()
-        assert found, "torch sees no GPU"
-        if LIMIT:
-            torch.cuda.set_per_process_memory_fraction(LIMIT / torch.cuda.get_device_properties(0).total_memory, 0)
-        return [found[0], found[1] if len(found) > 1 else GpuEngine(torch.device("cuda", 0))]
+        first, second = map(GpuEngine, DEVICES)
+        second.most_on_host = 0
+        return [first, second]
 
 
 ENGINES["gpus"] = WithGpus

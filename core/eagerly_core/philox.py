@@ -15,7 +15,7 @@ _MULTIPLIERS = np.array([[0xD2511F53], [0xCD9E8D57]], np.uint64)
 _KEY_STEPS = np.arange(10, dtype=np.uint64)[:, None, None] * np.array([[0x9E3779B9], [0xBB67AE85]], np.uint64)
 _LOW, _HALF = np.uint64(0xFFFFFFFF), np.uint64(32)
 _CACHED_BLOCKS = 1 << 13  # How many blocks go through the rounds together, so that they stay in cache.
-_SEEDING_KEY = 0x02461E29_3EC8F720
+SEEDING_KEY = 0x02461E29_3EC8F720
 
 
 class Stream(NamedTuple):
@@ -26,7 +26,7 @@ class Stream(NamedTuple):
 
     @classmethod
     def from_seeds(cls, first: int, second: int) -> "Stream":
-        mixing = cls(_SEEDING_KEY, first % 2**64 | second % 2**64 << 64)
+        mixing = cls(SEEDING_KEY, first % 2**64 | second % 2**64 << 64)
         key, high = mixing.words(4).view("<u8").tolist()
         return cls(key, high << 64)
 

@@ -11,6 +11,7 @@ import eagerly as eg
 from eagerly.errors import InvalidArgumentError, ResourceExhaustedError
 from eagerly_core import dtypes
 from eagerly_core.built_in import BUILT_IN
+from gpu_counts import needs_compiler
 from meshes import lower_thresholds
 from support import EAGERLY, LOCAL, T0, T1, TASKS
 
@@ -67,11 +68,13 @@ def as_tensors(value):
     return eg.asarray(value)
 
 
+@needs_compiler
 def test_every_sample_holds_on_a_gpu_and_each_kernel_there_takes_some(gpus, tmp_path):
-    code = "import eagerly_core.torch_engine.gpu as gpu; print(*gpu.KERNELS)"
+    code = "import eagerly_core.torch_engine.gpu as gpu; print(*gpu.KERNELS, *gpu.ARRAY_KERNELS)"
     with_kernels = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert len(with_kernels) > 100 and with_kernels <= {op.name for op in BUILT_IN}
-    with eg.profile(tmp_path / "trace.json"), eg.device(G00):
+    with_kernels -= {op.name for op in BUILT_IN if not op.samples() and (op.stateful or op.name == "_PhiloxRange")}
+    with eg.profile(tmp_path / "trace.json"), eg.device(G01):
         for op in BUILT_IN:
             for sample in op.samples():
                 found = getattr(eg.raw_ops, op.name)(*as_tensors(list(sample.inputs)), **sample.attrs)
@@ -147,6 +150,7 @@ def test_training_on_torchs_cpu_kernels_agrees_with_the_client(gpus, compiled):
 
 
 @WAYS
+@needs_compiler
 @pytest.mark.parametrize("momentum", [None, 0, 0.9], ids=["adam", "sgd", "momentum"])
 def test_training_on_a_gpu_agrees_with_the_client_and_stays_there(gpus, compiled, momentum, tmp_path):
     options = {} if momentum is None else {"optimizer": lambda p: eg.optim.SGD(p, 0.1, momentum=momentum)}
@@ -285,7 +289,7 @@ def test_a_mesh_of_gpus_computes_as_numpy_does(gpus, members, monkeypatch):
 
 
 def test_a_full_gpu_spills_to_the_host_and_refuses_only_what_cannot_fit(monkeypatch):
-    monkeypatch.setenv("GPU_BYTES", str(100 << 20))
+    monkeypatch.setenv("EAGERLY_GPU_MEMORY_LIMIT", "100MiB")
     with eg.LocalCluster(1, ["fake_gpus"], engine="gpus") as cluster, eg.connect(cluster), eg.device(G00):
         ones, total = eg.ones(4 << 20, dtype=eg.float32), eg.Variable(eg.zeros(4 << 20, dtype=eg.float32))
         for x in [ones * factor for factor in range(10)]:  # 160 MiB.

@@ -27,9 +27,9 @@ def context():
         yield context
 
 
-@pytest.fixture
-def gpu(context):
-    with eg.device(name := f"{TASKS[0]}/device:GPU:0"):
+@pytest.fixture(params=[0, 1], ids=["integers on the host", "integers on the GPU"])
+def gpu(context, request):
+    with eg.device(name := f"{TASKS[0]}/device:GPU:{request.param}"):
         yield name
     context.sync()
 

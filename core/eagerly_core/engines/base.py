@@ -44,6 +44,17 @@ class Engine(abc.ABC):
         """The engine of each GPU that comes with this one. Any of them can bring the others' arrays to the host."""
         return ()
 
+    def limit_memory(self, nbytes: int) -> None:  # noqa: B027
+        """Keeps a GPU's arrays within so much of its memory. Call it before the GPU is used."""
+
+    def spilled_to_host(self) -> Sequence[Any]:
+        """A `Storage` for each array that a full GPU has moved to the host. The worker may move them on to the disk."""
+        return ()
+
+    def repeated(self, function: Any, plan: Any) -> Any:
+        """The function's plan, or one that does the same faster once it has been called a few times."""
+        return plan
+
     def use_threads(self, count: int) -> None:  # noqa: B027
         """Tells it how many cores the kernels of the calling thread may use."""
 

@@ -46,7 +46,8 @@ def compile_plan(function: Function, runtime: Runtime, timed: bool = False) -> P
 
     A `timed` one records itself and its nodes on the runtime's timeline.
     """
-    return _Compiler(function, runtime, {}, timed).plan()
+    plan: Plan = _Compiler(function, runtime, {}, timed).plan()
+    return plan if timed else runtime.engine.repeated(function, plan)
 
 
 class _Compiler(Scheduler):

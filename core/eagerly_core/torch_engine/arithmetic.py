@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from eagerly_core.ops.registry import Kernel
-from eagerly_core.torch_engine.table import KERNELS, Attrs, kernel, widened
+from eagerly_core.torch_engine.table import KERNELS, Attrs, elementwise, kernel, widened
 from eagerly_core.torch_engine.tensors import TORCH_DTYPES, Tensor
 
 # Those that torch has under the same name, in lower case.
@@ -29,7 +29,7 @@ _EXACT: dict[str, Kernel] = {name: getattr(torch, name.lower()) for name in _ANY
     "SelectV2": torch.where,
     "ZerosLike": torch.zeros_like,
     "OnesLike": torch.ones_like,
-    "ReluGrad": lambda dy, x: dy * (x > 0),
+    "ReluGrad": elementwise("template <typename T> T relu_slope(T dy, T x) { return dy * T(T(0) < x); }"),
 }
 _ROUNDED: dict[str, Kernel] = {name: getattr(torch, name.lower()) for name in _FLOATS.split()} | {
     "RealDiv": torch.div,

@@ -1,26 +1,32 @@
 """Variables whose values stay on a GPU.
 
 Such a value stands in its `Storage` as a spilled one does. So checkpoints, and the ops that have no kernel here, bring
-it to the host by themselves. An update makes a new tensor, and stores it only when nothing can fail any more.
+it to the host by themselves. An update is in place while nothing else can see the value. It is tried again if the GPU
+is full, so it allocates all that it needs before its first write.
 """
 
 import contextlib
+import functools
+import sys
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
 
-from eagerly_core.ops.registry import Kernel
+from eagerly_core import dtypes
 from eagerly_core.specs import Spec
-from eagerly_core.torch_engine.arranging import take
 from eagerly_core.torch_engine.gpu_array import GpuArray, GpuMemory
-from eagerly_core.torch_engine.table import Attrs
+from eagerly_core.torch_engine.gpu_indexing import checked, take
+from eagerly_core.torch_engine.gpu_recording import NOW, storage_of
+from eagerly_core.torch_engine.table import Attrs, array_kernel
 from eagerly_core.torch_engine.tensors import Tensor
 from eagerly_core.variables import VariableHandle
 
+_fused_adam = torch.ops.aten._fused_adamw_
 
-def _value(memory: GpuMemory, variable: VariableHandle) -> GpuArray | None:
+
+def value_of(memory: GpuMemory, variable: VariableHandle) -> GpuArray | None:
     """None if it has no value of the declared kind. Call it with the lock held."""
     storage = variable.storage
     value: Any = storage.spilled
@@ -32,88 +38,167 @@ def _value(memory: GpuMemory, variable: VariableHandle) -> GpuArray | None:
     return value if Spec(value.dtype, value.shape) == variable.held else None
 
 
+def _holders(storage: Any) -> tuple[Tensor, tuple[int, ...]]:
+    """The tensor, and the references to its array, to itself and to its memory. A graph's own buffer is not counted."""
+    tensor = storage.spilled.tensor()
+    address = storage_of(tensor)
+    views = torch._C._storage_Use_Count(address) - (NOW.recording is not None and address in NOW.recording.buffers)
+    return tensor, (sys.getrefcount(storage.spilled), sys.getrefcount(tensor), views)
+
+
+# Measured, because interpreters and releases of torch differ in how many references the asking itself takes.
+_ONLY_OURS = _holders(SimpleNamespace(spilled=GpuArray(GpuMemory("cpu"), torch.empty(1))))[1]
+
+
+def _writable(variable: VariableHandle) -> Tensor:
+    tensor, holders = _holders(variable.storage)
+    is_sole = holders == _ONLY_OURS and tensor.is_contiguous()
+    return tensor if is_sole else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _update(memory: GpuMemory, variables: Sequence[VariableHandle], write: Callable[..., object]) -> tuple[()] | None:
+    """Lets `write` change the variables' tensors."""
+    with contextlib.ExitStack() as stack:
+        for storage in dict.fromkeys(each.storage for each in variables):
+            stack.enter_context(storage.lock)
+        if any(value_of(memory, each) is None for each in variables):
+            return None
+        write(*(tensors := list(map(_writable, variables))))
+        for variable, tensor in zip(variables, tensors, strict=True):
+            variable.storage.spilled = GpuArray(memory, tensor)
+    return ()
+
+
+def _fits(operand: GpuArray, *variables: VariableHandle) -> bool:
+    return all(each.held == Spec(operand.dtype, operand.shape) for each in variables)
+
+
+@array_kernel("ReadVariableOp")
 def _read(memory: GpuMemory, attrs: Attrs, variable: VariableHandle) -> GpuArray | None:
     with variable.storage.lock:
-        return _value(memory, variable) if variable.held.dtype == attrs["dtype"] else None
+        return value_of(memory, variable) if variable.held.dtype == attrs["dtype"] else None
 
 
-def _gather(memory: GpuMemory, attrs: Attrs, variable: VariableHandle, indices: GpuArray) -> GpuArray | None:
+@array_kernel("ResourceGather")
+def _gather(memory: GpuMemory, attrs: Attrs, variable: VariableHandle, indices: GpuArray) -> Tensor:
     value = _read(memory, attrs, variable)
-    rows = None if value is None else take(value.tensor(), indices.tensor())
-    return None if rows is None else GpuArray(memory, rows)
+    return None if value is None else take(value.tensor(), checked(indices, value.shape[0]))
 
 
+@array_kernel("AssignVariableOp")
 def _assign(memory: GpuMemory, attrs: Attrs, variable: VariableHandle, value: GpuArray) -> tuple[()] | None:
-    if Spec(value.dtype, value.shape) != variable.held:
+    if not _fits(value, variable):
         return None
     variable.assign_elsewhere(value)
     return ()
 
 
-def _update(
-    memory: GpuMemory, variables: Sequence[VariableHandle], by: GpuArray, rule: Callable[..., Sequence[Tensor]]
-) -> tuple[()] | None:
-    """Replaces the variables' tensors with `rule(by, *tensors)`. The first has the dtype of `by`, and all its shape."""
-    if variables[0].held.dtype != by.dtype or any(each.held.shape != by.shape for each in variables):
-        return None
-    with contextlib.ExitStack() as stack:
-        for storage in dict.fromkeys(each.storage for each in variables):
-            stack.enter_context(storage.lock)
-        values: list[Any] = [_value(memory, each) for each in variables]
-        if None in values:
-            return None
-        results = rule(by.tensor(), *[value.tensor() for value in values])
-        for variable, result in zip(variables, results, strict=True):
-            variable.storage.spilled = GpuArray(memory, result)
-    return ()
+def _add(sign: int, memory: GpuMemory, attrs: Attrs, variable: VariableHandle, x: GpuArray) -> Any:
+    method = "add_" if sign > 0 else "sub_"
+    return _update(memory, [variable], lambda old: getattr(old, method)(x.tensor())) if _fits(x, variable) else None
 
 
-def _combine(operation: Kernel) -> Kernel:
-    return lambda memory, attrs, variable, x: _update(memory, [variable], x, lambda x, old: [operation(old, x)])
-
-
+@array_kernel("ResourceApplyGradientDescent")
 def _descend(memory: GpuMemory, attrs: Attrs, variable: VariableHandle, rate: GpuArray, grad: GpuArray) -> Any:
-    return _update(memory, [variable], grad, lambda grad, value: [value - rate.tensor() * grad])
+    if not _fits(grad, variable):
+        return None
+    return _update(memory, [variable], lambda value: value.addcmul_(grad.tensor(), rate.tensor(), value=-1))
 
 
+@array_kernel("ResourceApplyMomentum")
 def _momentum(memory: GpuMemory, attrs: Attrs, *inputs: Any) -> Any:
-    *variables, rate, grad, momentum = inputs
+    if not _fits(inputs[3], *inputs[:2]) or inputs[2].shape or inputs[4].shape:
+        return None
+    rate, grad, momentum = (each.tensor() for each in inputs[2:])
 
-    def rule(grad: Tensor, value: Tensor, velocity: Tensor) -> list[Tensor]:
-        velocity = velocity * momentum.tensor() + grad
-        step = grad + momentum.tensor() * velocity if attrs["use_nesterov"] else velocity
-        return [value - rate.tensor() * step, velocity]
+    def write(value: Tensor, velocity: Tensor) -> None:
+        ahead = grad.addcmul(grad.addcmul(velocity, momentum), momentum) if attrs["use_nesterov"] else velocity
+        torch.addcmul(grad, velocity, momentum, out=velocity)
+        value.addcmul_(ahead, rate, value=-1)
 
-    return _update(memory, variables, grad, rule)
+    return _update(memory, inputs[:2], write)
 
 
+def _by_row(variable: VariableHandle, indices: GpuArray, terms: GpuArray) -> tuple[Tensor, Tensor] | None:
+    """The rows, and for each the sum of all terms for that row. So a repeated row is written alike each time."""
+    shape = variable.held.shape
+    if not shape or shape[0] is None or terms.dtype not in dtypes.FLOAT:
+        return None
+    if Spec(terms.dtype, (*indices.shape, *shape[1:])) != variable.held._replace(shape=terms.shape):
+        return None
+    if (rows := checked(indices, shape[0])) is None:
+        return None
+    rows, wide = rows.long().reshape(-1).contiguous(), terms.tensor()
+    wide = wide.to(torch.promote_types(wide.dtype, torch.float32)).reshape((len(rows), *shape[1:]))
+    slots = torch.searchsorted(rows.sort().values, rows)
+    return rows, torch.zeros_like(wide).index_add_(0, slots, wide).index_select(0, slots)
+
+
+def _scatter(sign: int, memory: GpuMemory, attrs: Attrs, variable: VariableHandle, *inputs: GpuArray) -> Any:
+    if (found := _by_row(variable, *inputs)) is None:
+        return None
+    rows, sums = found
+    return _update(
+        memory, [variable], lambda x: x.index_copy_(0, rows, x.index_select(0, rows).add(sums, alpha=sign).to(x.dtype))
+    )
+
+
+for _name, _sign in (("Add", 1), ("Sub", -1)):
+    array_kernel(f"Assign{_name}VariableOp")(functools.partial(_add, _sign))
+    array_kernel(f"ResourceScatter{_name}")(functools.partial(_scatter, _sign))
+
+
+def _adam_formula(settings: Sequence[GpuArray], grad: Tensor, step: Tensor, *state: Tensor) -> list[Tensor]:
+    """The new value and moments."""
+    beta1, beta2, epsilon, decay = (float(each.load()) for each in settings[1:])
+    (value, m, v), rate, count = state, settings[0].tensor(), step.double() + 1
+    grad, correction = grad.to(m.dtype), (1 - beta2**count).sqrt()
+    m = (m * beta1).add_(grad, alpha=1 - beta1)
+    v = (v * beta2).addcmul_(grad, grad, value=1 - beta2)
+    change = (m * (rate * correction / (1 - beta1**count))).div_(v.sqrt().add_(epsilon * correction))
+    if decay:
+        change.add_(value.to(m.dtype) * (rate * decay))
+    return [value - change.to(value.dtype), m, v]
+
+
+def _has_moments(variables: Sequence[VariableHandle]) -> bool:
+    value, m, v, step = (each.held for each in variables)
+    return value.shape == m.shape and m == v and step.shape == ()
+
+
+@array_kernel("_ApplyAdam")
 def _adam(memory: GpuMemory, attrs: Attrs, *inputs: Any) -> Any:
-    step, count = inputs[3], inputs[3].read() + 1
-    rate, beta1, beta2, epsilon, decay = (float(each.load()) for each in inputs[4:-1])
-    correction = (1 - beta2 ** int(count)) ** 0.5
+    """The count and the learning rate stay on the GPU, where a graph reads them afresh."""
+    variables, settings, grad = inputs[:4], inputs[4:-1], inputs[-1]
 
-    def rule(grad: Tensor, value: Tensor, m: Tensor, v: Tensor) -> list[Tensor]:
-        grad = grad.to(m.dtype)
-        m = (m * beta1).add_(grad, alpha=1 - beta1)
-        v = (v * beta2).addcmul_(grad, grad, value=1 - beta2)
-        change = (m * (rate * correction / (1 - beta1 ** int(count)))).div_(v.sqrt().add_(epsilon * correction))
-        if decay:
-            change.add_(value, alpha=rate * decay)
-        return [value - change.to(value.dtype), m, v]
+    def write(value: Tensor, m: Tensor, v: Tensor, step: Tensor) -> None:
+        if value.dtype is m.dtype is torch.float32:
+            rate = settings[0].tensor().float() if settings[0].on_host is None else float(settings[0].load())
+            # Left to choose, torch would wait for a rate that is a tensor, and make it a number.
+            fused = _fused_adam.tensor_lr if torch.is_tensor(rate) else _fused_adam.default
+            given = zip(("beta1", "beta2", "eps", "weight_decay"), settings[1:], strict=True)
+            options = {name: float(each.load()) for name, each in given}
+            tensors: Any = [value], [grad.tensor().contiguous()], [m], [v], [], [step + 1.0]
+            fused(*tensors, lr=rate, **options, amsgrad=False, maximize=False)
+        else:
+            for old, new in zip((value, m, v), _adam_formula(settings, grad.tensor(), step, value, m, v), strict=True):
+                old.copy_(new)
+        step.add_(1)
 
-    if (done := _update(memory, inputs[:3], inputs[-1], rule)) is not None:
-        step.assign(np.asarray(count))
-    return done
+    return _update(memory, variables, write) if _fits(grad, variables[0]) and _has_moments(variables) else None
 
 
-# Each takes the GPU's memory, the attrs, and then handles and `GpuArray`s. None leaves the case to the host.
-VARIABLE_KERNELS: dict[str, Kernel] = {
-    "ReadVariableOp": _read,
-    "ResourceGather": _gather,
-    "AssignVariableOp": _assign,
-    "AssignAddVariableOp": _combine(torch.add),
-    "AssignSubVariableOp": _combine(torch.sub),
-    "ResourceApplyGradientDescent": _descend,
-    "ResourceApplyMomentum": _momentum,
-    "_ApplyAdam": _adam,
-}
+@array_kernel("_ApplyAdamToRows")
+def _adam_to_rows(memory: GpuMemory, attrs: Attrs, *inputs: Any) -> Any:
+    if not _has_moments(inputs[:4]) or (found := _by_row(inputs[0], inputs[-1], inputs[-2])) is None:
+        return None
+    rows, sums = found
+
+    def write(*tensors: Tensor) -> None:
+        *state, step = tensors
+        changed = _adam_formula(inputs[4:-2], sums, step, *(each.index_select(0, rows) for each in state))
+        for whole, part in zip(state, changed, strict=True):
+            whole.index_copy_(0, rows, part)
+        step.add_(1)
+
+    return _update(memory, inputs[:4], write)

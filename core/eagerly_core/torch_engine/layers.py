@@ -5,45 +5,39 @@ from typing import Any
 
 import torch
 
-from eagerly_core.torch_engine.table import Attrs, kernel, widened
+from eagerly_core.torch_engine.table import Attrs, elementwise, kernel, widened
 from eagerly_core.torch_engine.tensors import Tensor
 
-_SLOPE, _CUBIC = math.sqrt(8 / math.pi), 0.044715
-
-
-def _twice_the_share(x: Tensor) -> Tensor:
-    """Torch's own GELU adds 1 to `erf`, which loses the digits of a negative input."""
-    return (x * -math.sqrt(0.5)).erfc_()
-
-
-def _logit(x: Tensor) -> Tensor:
-    return (x * x).mul_(_SLOPE * _CUBIC).add_(_SLOPE).mul_(x)
-
-
-@kernel("_Gelu")
-@widened
-def _gelu(attrs: Attrs, x: Tensor) -> Tensor:
-    return (_logit(x).sigmoid_() if attrs["approximate"] else _twice_the_share(x).mul_(0.5)).mul_(x)
-
-
-@kernel("_GeluGrad")
-@widened
-def _gelu_grad(attrs: Attrs, dy: Tensor, x: Tensor) -> Tensor:
-    x = x.clamp(-40, 40)  # The slope is constant beyond, and powers stay finite.
-    if not attrs["approximate"]:
-        density = (x * x).mul_(-0.5).exp_()
-        return _twice_the_share(x).addcmul_(x, density, value=math.sqrt(2 / math.pi)).mul_(0.5).mul_(dy)
-    logit = _logit(x)
-    steepness = (x * x).mul_(3 * _SLOPE * _CUBIC).add_(_SLOPE).mul_(x)
-    return steepness.mul_((-logit).sigmoid_()).add_(1).mul_(logit.sigmoid_()).mul_(dy)
+# Torch's own GELU adds 1 to `erf`, which loses the digits of a negative input. The numbers are the root of 1/2, of
+# 1/(2 pi) and of 8/pi, and the last times 0.044715 and three times that.
+_SHARE = "T(0.5) * erfc(x * T(-0.7071067811865476))"
+_LOGIT = "T logit = (x * x * T(0.07135481627260025) + T(1.5957691216057308)) * x;"
+_CLAMP = "x = x < T(-40) ? T(-40) : T(40) < x ? T(40) : x;"  # The slope is constant beyond, and powers stay finite.
+_GELU = {
+    False: elementwise(f"template <typename T> T exact_gelu(T x) {{ return {_SHARE} * x; }}"),
+    True: elementwise(f"template <typename T> T tanh_gelu(T x) {{ {_LOGIT} return x / (1 + exp(-logit)); }}"),
+}
+_GELU_GRAD = {
+    False: elementwise(f"""template <typename T> T exact_gelu_grad(T dy, T x) {{
+        {_CLAMP} return ({_SHARE} + x * exp(x * x * T(-0.5)) * T(0.3989422804014327)) * dy;
+    }}"""),
+    True: elementwise(f"""template <typename T> T tanh_gelu_grad(T dy, T x) {{
+        {_CLAMP} {_LOGIT} T steepness = (x * x * T(0.21406444881780076) + T(1.5957691216057308)) * x;
+        return (steepness / (1 + exp(logit)) + 1) / (1 + exp(-logit)) * dy;
+    }}"""),
+}
+kernel("_Gelu")(lambda attrs, x: _GELU[attrs["approximate"]](x))
+kernel("_GeluGrad")(lambda attrs, dy, x: _GELU_GRAD[attrs["approximate"]](dy, x))
 
 
 @kernel("_Normalize")
 @widened
-def _normalize(attrs: Attrs, x: Tensor) -> list[Tensor]:
-    if attrs["centred"]:
-        x = x - x.mean(-1, True)
-        x -= x.mean(-1, True)  # Takes away the rounding of the first mean.
+def _normalize(attrs: Attrs, x: Tensor) -> list[Tensor] | None:
+    if not x.numel():
+        return None
+    if attrs["centred"]:  # Torch's kernel takes the mean away once, and here takes away the rounding of ours.
+        y, _, inverse = torch.native_layer_norm(x - x.mean(-1, True), x.shape[-1:], None, None, attrs["epsilon"])
+        return [y, inverse.reciprocal_()]
     spread = (x * x).mean(-1, True).add_(attrs["epsilon"]).sqrt_()
     return [x / spread, spread]
 
@@ -51,19 +45,21 @@ def _normalize(attrs: Attrs, x: Tensor) -> list[Tensor]:
 @kernel("_NormalizeGrad")
 @widened
 def _normalize_grad(attrs: Attrs, dy: Tensor, y: Tensor, spread: Tensor) -> Tensor:
-    dx = torch.addcmul(dy, y, (dy * y).mean(-1, True), value=-1)
-    return (dx.sub_(dy.mean(-1, True)) if attrs["centred"] else dx).div_(spread)
+    if not attrs["centred"] or not y.numel():
+        return torch.addcmul(dy, y, (dy * y).mean(-1, True), value=-1).div_(spread)
+    # `y` stands as an input whose mean is 0 and whose spread is 1.
+    rows = (*y.shape[:-1], 1)
+    given = dy.contiguous(), y.contiguous(), y.shape[-1:], y.new_zeros(rows), y.new_ones(rows)
+    return torch.ops.aten.native_layer_norm_backward(*given, None, None, [True, False, False])[0].div_(spread)
 
 
 kernel("Softmax")(lambda attrs, x: x.softmax(-1))
 kernel("LogSoftmax")(lambda attrs, x: x.log_softmax(-1))
 
 
-@kernel("SparseSoftmaxCrossEntropyWithLogits")
 @widened
-def _cross_entropy(attrs: Attrs, logits: Tensor, labels: Tensor) -> Any:
-    if ((labels < 0) | (labels >= logits.shape[1])).any():
-        return None
+def cross_entropy(attrs: Attrs, logits: Tensor, labels: Tensor) -> Any:
+    """The labels must have been checked."""
     chosen, shifted = labels.long()[:, None], logits - logits.amax(1, True)
     own = shifted.gather(1, chosen)
     # Each total is taken less one, so that a loss that is tiny beside 1 keeps its digits.
@@ -88,18 +84,16 @@ def _weights(attrs: Attrs, q: Tensor, k: Tensor, bias: Tensor) -> tuple[Tensor, 
     return scores.div_(totals), totals.log() + largest
 
 
-@kernel("_Attention")
 @widened
-def _attention(attrs: Attrs, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> list[Tensor]:
+def attention(attrs: Attrs, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> list[Tensor]:
     q, k, v = heads_first(q, k, v)
     weights, offsets = _weights(attrs, q, k, bias)
     return [*heads_first(weights @ v), offsets]
 
 
-@kernel("_AttentionGrad")
 @widened
-def _attention_grad(attrs: Attrs, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, *given: Tensor) -> list[Tensor]:
-    q, k, v, dy = heads_first(q, k, v, given[-1])
+def attention_grad(attrs: Attrs, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, dy: Tensor) -> list[Tensor]:
+    q, k, v, dy = heads_first(q, k, v, dy)
     weights, _ = _weights(attrs, q, k, bias)
     dscores = (dy * attrs["scale"]) @ v.mT
     dscores.sub_((dscores * weights).sum(-1, True)).mul_(weights)

@@ -2,6 +2,9 @@
 
 A kernel takes the op's attrs and then its flat inputs: tensors, or Python ints and lists for the static ones. It
 changes none of them, and makes new tensors on their device. It may return None, to leave a case to NumPy's kernel.
+
+An array kernel is only for GPUs. It takes the GPU's memory first, and gets variables and `GpuArray`s in place of
+tensors, so that it can see what the host knows of them.
 """
 
 import functools
@@ -9,20 +12,34 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import torch
+from torch.cuda import jiterator
 
 from eagerly_core.ops.registry import Kernel, Op
 
 Attrs: TypeAlias = Mapping[str, Any]
 KERNELS: dict[str, Kernel] = {}
+ARRAY_KERNELS: dict[str, Kernel] = {}
 _NARROW = (torch.float16, torch.bfloat16)
 
 
-def kernel(*names: str) -> Callable[[Kernel], Kernel]:
+def kernel(*names: str, table: dict[str, Kernel] = KERNELS) -> Callable[[Kernel], Kernel]:
     def register(function: Kernel) -> Kernel:
-        KERNELS.update(dict.fromkeys(names, function))
+        table.update(dict.fromkeys(names, function))
         return function
 
     return register
+
+
+array_kernel = functools.partial(kernel, table=ARRAY_KERNELS)
+
+
+def elementwise(source: str) -> Kernel:
+    """One GPU kernel from a C++ function of one element of each tensor. Torch compiles it when it is first used.
+
+    `T` is the tensors' dtype, or float for 16-bit floats.
+    """
+    build = functools.cache(lambda: jiterator._create_jit_fn(source))
+    return lambda *tensors: build()(*tensors)
 
 
 def static_inputs(op: Op, attrs: Attrs) -> list[bool]:

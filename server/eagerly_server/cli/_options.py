@@ -70,6 +70,12 @@ memory_limit_option = option(
     metavar="SIZE",
     help="The most memory for a worker's whole process, such as 4GiB. Default: its share of the memory.",
 )
+gpu_memory_limit_option = option(
+    "--gpu-memory-limit",
+    type=_size,
+    metavar="SIZE",
+    help="The most memory for tensors on each GPU. Default: all of it.",
+)
 spill_dir_option = option(
     "--spill-dir", metavar="FOLDER", help="Where tensors go near the memory limit. Default: a temporary folder on disk."
 )

@@ -30,6 +30,7 @@ _STOP_SECONDS = 3.0  # For all that follows the drain.
 @options.option("--allow-code", is_flag=True, help="Run modules that clients upload.")
 @options.list_option("--allow-path", "allowed_paths", metavar="ROOT", help="Let clients use files here; * for all.")
 @options.memory_limit_option
+@options.gpu_memory_limit_option
 @options.spill_dir_option
 @options.option(
     "--threads", type=click.IntRange(min=1), metavar="N", help="BLAS threads. Default: its share of the cores."
@@ -58,6 +59,7 @@ def worker(
     allow_code: bool,
     allowed_paths: tuple[str, ...],
     memory_limit: int | None,
+    gpu_memory_limit: int | None,
     spill_dir: str | None,
     threads: int | None,
     drain_timeout: float,
@@ -92,6 +94,7 @@ def worker(
         allow_code=allow_code,
         allowed_paths=None if "*" in allowed_paths else allowed_paths,
         memory_limit=memory_limit,
+        gpu_memory_limit=gpu_memory_limit,
         spill_dir=spill_dir,
         threads=threads,
         engine=engine,

@@ -362,7 +362,11 @@ class Executor:
 
     def _answer(self, request: int, result: Any) -> None:
         is_array = getattr(result, "dtype", dtypes.resource) is not dtypes.resource
-        self._client.answer(request, self._runtime.engine.to_host(result) if is_array else result)
+        try:
+            result = self._runtime.engine.to_host(result) if is_array else result
+        except EagerlyError as error:  # The host may have no room for what is on a GPU.
+            result = to_status(error)
+        self._client.answer(request, result)
 
     def stats(self) -> dict[str, int]:
         tensors = variables = constants = nbytes = 0

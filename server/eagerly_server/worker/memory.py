@@ -194,6 +194,7 @@ class Memory:
     def _give_back(self) -> list[spilling.Buffer]:
         """Returns unused memory to the system, and lists the buffers that are held."""
         shared = list(self._host.state(VariableTable).initialized)
+        shared += [storage for gpu in self._host.engine.gpus() for storage in gpu.spilled_to_host()]
         held = spilling.buffers(list(self.contexts), shared, self._host)
         shared_memory.give_back(buffer.owner for buffer in held)
         trim_heap()

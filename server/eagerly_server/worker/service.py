@@ -62,6 +62,7 @@ class Worker:
         allow_code: bool = False,
         allowed_paths: Iterable[str] | None = (),
         memory_limit: int | None = None,
+        gpu_memory_limit: int | None = None,
         spill_dir: str | None = None,
         threads: int | None = None,
         engine: str = "numpy",
@@ -75,6 +76,8 @@ class Worker:
         paths = None if allowed_paths is None else tuple(allowed_paths)
         self.host = WorkerHost(allow_code, paths, memory_limit, spill_dir, threads)
         self.host.engine = engine_named(engine)
+        for gpu in self.host.engine.gpus():
+            gpu.limit_memory(gpu_memory_limit or 0)
         self._tensorflow = None
         if tensorflow:
             service = tensorflow_switch.service_class()

@@ -69,7 +69,7 @@ def ones_like(x: Array) -> Array:
     return np.ones(x.shape, x.dtype)
 
 
-def _range_length(start: Any, limit: Any, delta: Any) -> int:
+def range_length(start: Any, limit: Any, delta: Any) -> int:
     if delta == 0 or not math.isfinite((limit - start) / delta):
         raise InvalidArgumentError(f"cannot count from {start} to {limit} in steps of {delta}")
     return max(0, -((start - limit) // delta) if isinstance(delta, int) else math.ceil((limit - start) / delta))
@@ -79,7 +79,7 @@ def _range_shape(*bounds: Spec) -> Shape:
     for bound in bounds:
         require_rank(bound, 0, "each of start, limit and delta")
     values = [bound.value for bound in bounds]
-    return (None if None in values else _range_length(*values),)
+    return (None if None in values else range_length(*values),)
 
 
 @op(
@@ -97,7 +97,7 @@ def _range_shape(*bounds: Spec) -> Shape:
 )
 def range_(start: Array, limit: Array, delta: Array) -> Array:
     first, step = start.item(), delta.item()
-    counted = np.arange(_range_length(first, limit.item(), step), dtype=start.dtype if isinstance(step, int) else float)
+    counted = np.arange(range_length(first, limit.item(), step), dtype=start.dtype if isinstance(step, int) else float)
     if step != 1:
         counted *= step
     if first:
