@@ -19,6 +19,8 @@ _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 _LARGEST_OFFSET = 32
 # Softmax adds a row in a few running totals, which lose digits if it is longer.
 _LONGEST_ROW = 1024
+# From here on, a filter's gradient is faster as BLAS's product.
+_MANY_CHANNELS = 64
 
 
 def _on_short_rows(kernel: Kernel) -> Kernel:
@@ -56,8 +58,19 @@ def _attention_grad(
     return heads_first(*_backward(*_operands(dy, q, k, v, y), offsets[..., 0], **_options(attrs, q, k, bias)))
 
 
-_AS_THEY_ARE = "Conv2D Conv2DBackpropInput Conv2DBackpropFilter AvgPoolGrad MaxPool MaxPoolGrad Erf Erfc Softplus"
+def _to_filter(attrs: Attrs, x: Tensor, sizes: list[int], dy: Tensor) -> Any:
+    return KERNELS["Conv2DBackpropFilter"](attrs, x, sizes, dy) if sizes[2] < _MANY_CHANNELS else None
+
+
+def _mean_pool_grad(attrs: Attrs, sizes: list[int], dy: Tensor) -> Any:
+    """NumPy only has to repeat elements if the windows do not overlap."""
+    return KERNELS["AvgPoolGrad"](attrs, sizes, dy) if attrs["ksize"] != attrs["strides"] else None
+
+
+_AS_THEY_ARE = "Conv2D Conv2DBackpropInput MaxPool MaxPoolGrad Erf Erfc Softplus"
 FASTER: dict[str, Kernel] = {name: KERNELS[name] for name in _AS_THEY_ARE.split()} | {
+    "Conv2DBackpropFilter": _to_filter,
+    "AvgPoolGrad": _mean_pool_grad,
     "Softmax": _on_short_rows(KERNELS["Softmax"]),
     "LogSoftmax": _on_short_rows(KERNELS["LogSoftmax"]),
     "_Attention": _attention,

@@ -45,16 +45,20 @@ def _in_pieces(a: Array, b: Array) -> Any:
     return total(left @ right, -3) + a[..., :rest] @ b[..., :rest, :]
 
 
+def unchecked_product(a: Array, b: Array, out: Array | None = None) -> Array:
+    """For a kernel that widens 16-bit floats, and looks for an overflow in its own result."""
+    is_short = a.shape[-1] <= LONGEST_PRODUCT or a.dtype not in DOUBLE or a.shape[-1] != b.shape[-2]
+    result: Array = np.matmul(a, b, out) if is_short else np.positive(_in_pieces(a, b), out, dtype=a.dtype)
+    return result
+
+
 def product(a: Array, b: Array, out: Array | None = None) -> Array:
     dtype = a.dtype
     if dtype in WIDER:
         return product(a.astype(WIDER[dtype]), b.astype(WIDER[dtype])).astype(dtype)
     if a.size <= _SMALL and b.size <= _SMALL:
         return _small_product(False, False, a, b, out)
-    if a.shape[-1] <= LONGEST_PRODUCT or dtype not in DOUBLE or a.shape[-1] != b.shape[-2]:
-        result: Array = np.matmul(a, b, out)
-    else:
-        result = np.positive(_in_pieces(a, b), out, dtype=dtype)
+    result = unchecked_product(a, b, out)
     return _doubled_product(a, b, out) if dtype == dtypes.float32 and not is_moderate(result) else result
 
 

@@ -7,6 +7,8 @@ may see no key gives zeros. The kernels work on a block of queries at a time, so
 both, since they spare some engines' kernels a pass.
 """
 
+import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,7 +16,7 @@ import numpy as np
 
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError
-from eagerly_core.library.linalg.matmul import LONGEST_PRODUCT, product
+from eagerly_core.library.linalg.matmul import LONGEST_PRODUCT, product, unchecked_product
 from eagerly_core.ops import scratch
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.floats import is_moderate, noise, total
@@ -26,7 +28,9 @@ from eagerly_core.specs import Shape, Spec, compatible, format_shape
 _ATTRS = "scale: float = 1; causal: bool = False; T: {float}"
 _INPUTS = "q: T, k: T, v: T, bias: T"
 _HEADS_FIRST = (0, 2, 1, 3)
-_QUERIES_AT_ONCE, _SCORES_AT_ONCE = 64, 1 << 16
+_QUERIES_AT_ONCE, _SCORES_AT_ONCE = 128, 1 << 16
+# A row whose largest score is between these needs no shift to keep its powers in range.
+_LOWEST_PEAK, _HIGHEST_PEAK = -10, 60
 
 
 def _scores(f: OpBuilder, q: Any, k: Any, bias: Any, scale: float, causal: bool) -> Any:
@@ -73,28 +77,32 @@ def _shapes(q: Spec, k: Spec, v: Spec, bias: Spec) -> list[Shape]:
 def _blocks(q: Array, k: Array, bias: Array, scale: float, causal: bool) -> Iterator[tuple[Any, ...]]:
     """For each block of queries: its index, that of the keys that it sees, and its weights and offsets.
 
-    The arrays have heads first.
+    The arrays have heads first. A head's last queries come first, since they see the most keys.
     """
     batch, heads, queries, keys = shape = (*q.shape[:3], k.shape[2])
-    rows = min(queries, max(_QUERIES_AT_ONCE, _SCORES_AT_ONCE // (heads * keys)) // (1 + causal))
-    items, has_bias = max(_SCORES_AT_ONCE // (heads * rows * keys), 1), bias.size > 1 or bias.item() != 0
-    future = ~np.tri(rows, dtype=bool)
-    for item in range(0, batch, items):
-        for row in range(0, queries, rows):
-            own = np.s_[item : item + items, :, row : row + rows]
-            seen = np.s_[item : item + items, :, : row + rows if causal else keys]
-            scores = product(q[own] * scale, k[seen].mT)
-            if has_bias:
-                scores += np.broadcast_to(bias, shape)[own][..., : scores.shape[-1]]
-            if causal and (last := scores[..., row:]).size:
-                np.copyto(last, -np.inf, where=future[: last.shape[-2], : last.shape[-1]])
+    halved = causal and queries >= _QUERIES_AT_ONCE // 2  # The first half then skips half the keys.
+    rows = math.ceil(queries / max(math.ceil(queries / _QUERIES_AT_ONCE), 1 + halved))
+    width = max(_SCORES_AT_ONCE // (rows * keys), 1)
+    items, has_bias = max(width // heads, 1), bias.size > 1 or bias.item() != 0
+    future, ones = ~np.tri(rows, dtype=bool), np.ones(keys, q.dtype)
+    for item, head, row in itertools.product(
+        range(0, batch, items), range(0, heads, width), range(0, queries, rows)[::-1]
+    ):
+        own = np.s_[item : item + items, head : head + width, row : row + rows]
+        seen = (*own[:2], slice(row + rows if causal else keys))
+        scores, largest = product(q[own] * scale, k[seen].mT), 0
+        if has_bias:
+            scores += np.broadcast_to(bias, shape)[own][..., : scores.shape[-1]]
+        if causal and (last := scores[..., row:]).size:
+            np.copyto(last, -np.inf, where=future[: last.shape[-2], : last.shape[-1]])
+        if not (scores[..., 0].min() > _LOWEST_PEAK and scores.max() < _HIGHEST_PEAK):
             largest = scores.max(-1, keepdims=True)
             largest[largest == -np.inf] = 0
             scores -= largest
-            totals = _row_sums(np.exp(scores, scores), np.ones(scores.shape[-1], q.dtype))
-            totals[totals == 0] = 1
-            scores /= totals
-            yield own, seen, scores, np.log(totals) + largest
+        totals = _row_sums(np.exp(scores, scores), ones[: scores.shape[-1]])
+        totals[totals == 0] = 1
+        scores /= totals
+        yield own, seen, scores, np.log(totals) + largest
 
 
 def _row_sums(x: Array, factors: Array) -> Any:
@@ -105,7 +113,7 @@ def _row_sums(x: Array, factors: Array) -> Any:
 
 def _scratch(inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:
     (batch, queries, heads, _), (_, keys, _, _) = ([size or 0 for size in x.shape or (0,) * 4] for x in inputs[:2])
-    scores = min(_SCORES_AT_ONCE + heads * keys * _QUERIES_AT_ONCE, batch * heads * keys * queries)
+    scores = min(_SCORES_AT_ONCE + keys * _QUERIES_AT_ONCE, batch * heads * keys * queries)
     return scratch.arrays(inputs=1)(inputs, outputs) + 3 * scores * max(inputs[0].dtype.itemsize, 4)
 
 
@@ -155,7 +163,8 @@ def attention(q: Array, k: Array, v: Array, bias: Array, *, scale: float, causal
     q, k, v, y = (each.swapaxes(1, 2) for each in (q, k, v, result))
     offsets = np.empty((*q.shape[:3], 1), q.dtype)
     for own, seen, weights, logarithms in _blocks(q, k, bias, scale, causal):
-        y[own], offsets[own] = product(weights, v[seen]), logarithms
+        unchecked_product(weights, v[seen], y[own])
+        offsets[own] = logarithms
     return [result, offsets] if is_moderate(result) else None
 
 
@@ -191,13 +200,16 @@ def attention_grad(
     results = [np.empty(q.shape, q.dtype), np.zeros(k.shape, q.dtype), np.zeros(v.shape, q.dtype)]
     q, k, v, dy, dq, dk, dv = (each.swapaxes(1, 2) for each in (q, k, v, dy, *results))
     for own, seen, weights, _ in _blocks(q, k, bias, scale, causal):
-        dv[seen] += product(weights.mT, dy[own])
-        dscores = product(dy[own] * scale, v[seen].mT)
+        dscores = (dy[own] * scale) @ v[seen].mT
         for _ in range(2):  # The second pass takes away the rounding of the first, which may be all that is left.
             dscores -= _row_sums(dscores, weights)
         dscores *= weights
-        dq[own] = product(dscores, k[seen])
-        dk[seen] += product(dscores.mT, q[own])
+        unchecked_product(dscores, k[seen], dq[own])
+        for a, b, out in ((weights.mT, dy[own], dv[seen]), (dscores.mT, q[own], dk[seen])):
+            if own[2].stop >= q.shape[2]:
+                unchecked_product(a, b, out)
+            else:
+                out += unchecked_product(a, b)
     return results if all(map(is_moderate, results)) else None
 
 

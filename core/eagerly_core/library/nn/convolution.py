@@ -5,6 +5,7 @@ A dense filter that takes only a whole fraction of the channels splits them, and
 A convolution is linear in its images and in its filter, so it and its two gradient ops are each other's gradients.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ import numpy as np
 
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError
-from eagerly_core.library.linalg.matmul import product
+from eagerly_core.library.linalg.matmul import unchecked_product
 from eagerly_core.library.nn.bias import DATA_FORMAT
 from eagerly_core.library.nn.windows import ANY_PADDING, PADDING, VOLUME_FORMAT, Windows
 from eagerly_core.ops import scratch
@@ -27,18 +28,31 @@ from eagerly_core.specs import Shape, Spec, format_shape, merge_shapes
 DILATIONS = "dilations: list(int) = [1, 1, 1, 1]"
 GEOMETRY = f"strides: list(int); {ANY_PADDING}; {DATA_FORMAT}; {DILATIONS}"
 VOLUME_GEOMETRY = f"strides: list(int); {PADDING}; {VOLUME_FORMAT}; dilations: list(int) = [1, 1, 1, 1, 1]"
-_UNFOLDED_BYTES = 1 << 19
+_UNFOLDED_BYTES, _FEWEST_POSITIONS = 1 << 21, 256
 _SCRATCH = scratch.arrays(inputs=1.25, outputs=1.25)
 
 
-def _pieces(patches: Array) -> Iterator[tuple[slice, slice]]:
+def _pieces(patches: Array) -> list[tuple[slice, slice]]:
     """Ranges of images and output rows whose patches, copied out as a matrix, stay in cache."""
-    batch, height = patches.shape[:2]
-    rows = max(_UNFOLDED_BYTES // max(math.prod(patches.shape[2:]) * patches.itemsize, 1), 1)
-    images = max(rows // max(height, 1), 1)
-    for image in range(0, batch, images):
-        for row in range(0, height, rows):
-            yield slice(image, image + images), slice(row, row + rows)
+    batch, height, *row = patches.shape
+    if patches.flags.c_contiguous:  # As are empty ones.
+        return [(slice(None), slice(None))]
+    across = math.prod(row[: patches.ndim // 2 - 2])
+    # BLAS copies the filter for each piece, which needs enough positions to be worth that.
+    most = max(_UNFOLDED_BYTES // (math.prod(row) * patches.itemsize), _FEWEST_POSITIONS // across, 1)
+    images, rows = max(most // height, 1), math.ceil(height / math.ceil(height / most))
+    starts = itertools.product(range(0, batch, images), range(0, height, rows))
+    return [(slice(image, image + images), slice(top, top + rows)) for image, top in starts]
+
+
+def _unfolded(patches: Array) -> Array:
+    """A matrix with a row for each position."""
+    *outer, taps, channels = patches.shape
+    if patches.strides[-2:] == (channels * patches.itemsize, patches.itemsize) and patches.size:
+        # NumPy copies a run of bytes faster as one item than as many.
+        runs = patches.reshape(*outer, taps * channels)
+        patches = np.ascontiguousarray(runs.view(f"V{taps * channels * runs.itemsize}")).view(runs.dtype)
+    return _matrix(patches, len(outer) // 2 + 1)
 
 
 def _matrix(x: Array, row_axes: int = -1) -> Array:
@@ -49,16 +63,16 @@ def _dense(windows: Windows, padded: Array, filters: Array) -> Array:
     patches, positions, weights = windows.patches(padded), padded.ndim - 1, _matrix(filters)
     result = np.empty((*patches.shape[:positions], filters.shape[-1]), padded.dtype)
     for piece in _pieces(patches):
-        product(_matrix(patches[piece], positions), weights, _matrix(result[piece]))
+        unchecked_product(_unfolded(patches[piece]), weights, _matrix(result[piece]))
     return result
 
 
 def _dense_to_filter(windows: Windows, padded: Array, dy: Array) -> Array:
     patches, positions = windows.patches(padded), padded.ndim - 1
-    pieces = list(_pieces(patches))
+    pieces = _pieces(patches)
     total = np.zeros((math.prod(patches.shape[positions:]), dy.shape[-1]), accumulator(dy.dtype, len(pieces)))
     for piece in pieces:
-        total += product(_matrix(patches[piece], positions).T, _matrix(dy[piece]))
+        total += unchecked_product(_unfolded(patches[piece]).T, _matrix(dy[piece]))
     return total.astype(dy.dtype, copy=False)
 
 

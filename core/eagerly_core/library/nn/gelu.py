@@ -20,6 +20,9 @@ from eagerly_core.specs import merge_shapes
 _SLOPE, _CUBIC = math.sqrt(8 / math.pi), 0.044715
 # In float32 both functions are constant outside these ends, and as good as straight between two points of the grid.
 _LOWEST, _HIGHEST, _POINTS_PER_UNIT = -15, 7, 4096
+# Adding this rounds to the grid, and the bits of the sum then count its points.
+_ROUNDER = np.float32(1.5 * 2**23 / _POINTS_PER_UNIT)
+_FIRST_BITS = np.float32(_ROUNDER + _LOWEST).view(np.int32)
 
 
 def _share(f: OpBuilder, x: Any, approximate: bool) -> Any:
@@ -38,24 +41,24 @@ def _slope(f: OpBuilder, x: Any, approximate: bool) -> Any:
 
 @functools.cache
 def _table(function: Callable[..., Any], approximate: bool) -> Array:
-    """At each point of the grid, the function's value and its change over one step, as the parts of one number."""
+    """At each point of the grid, the function's value and its slope, as the parts of one number."""
     x = np.arange(_LOWEST * _POINTS_PER_UNIT, _HIGHEST * _POINTS_PER_UNIT + 1) / _POINTS_PER_UNIT
     before, at, after = (function(ON_ARRAYS, x + side / _POINTS_PER_UNIT, approximate) for side in (-0.5, 0, 0.5))
-    table: Array = (at + 1j * (after - before)).astype(np.complex64)
+    table: Array = (at + 1j * (after - before) * _POINTS_PER_UNIT).astype(np.complex64)
     return table
 
 
 def _looked_up(function: Callable[..., Any], approximate: bool, x: Array, factor: Array) -> Any:
-    """`function(x) * factor`. One lookup takes less time than NumPy's `exp` does."""
+    """`function(x) * factor`. A lookup takes less time than NumPy's `exp` does."""
     if x.dtype != dtypes.float32 or not x.ndim:
         return None
     distance = x.clip(_LOWEST, _HIGHEST)
-    distance *= _POINTS_PER_UNIT
-    nearest = np.rint(distance)
+    nearest = distance + _ROUNDER
+    index = (nearest.view(np.int32) - _FIRST_BITS).astype(np.intp)
+    nearest -= _ROUNDER
     distance -= nearest
-    nearest -= _LOWEST * _POINTS_PER_UNIT
     # A NaN gives any index, which is clipped. It reaches the result through `distance`.
-    entries = _table(function, approximate).take(nearest.astype(np.intp), mode="clip")
+    entries = _table(function, approximate).take(index, mode="clip")
     distance *= entries.imag
     distance += entries.real
     distance *= factor

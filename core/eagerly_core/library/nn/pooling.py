@@ -22,7 +22,7 @@ from eagerly_core.specs import Shape, Spec, merge_shapes
 _TAP_LIMIT = 1 << 20
 _TIE_MARGIN = 1e-5
 
-_SCRATCH = scratch.arrays(inputs=1, outputs=2)
+_SCRATCH = scratch.arrays(inputs=1.5, outputs=2)
 
 
 def _windows(images: Shape, attrs: dict[str, Any], output: Shape = None) -> Windows:
@@ -42,10 +42,13 @@ def _pooled_shape(images: Spec, **attrs: Any) -> Shape:
 
 
 def _folded(combine: np.ufunc, windows: Windows, padded: Array) -> Array:
-    taps = windows.taps(padded)
-    result = next(taps).astype(accumulator(padded.dtype, windows.size) if combine is np.add else padded.dtype, "C")
-    for tap in taps:
-        combine(result, tap, out=result)
+    """One axis at a time, which takes fewer steps than a whole window has elements."""
+    result, dtype = padded, accumulator(padded.dtype, windows.size) if combine is np.add else padded.dtype
+    for axis, spans in enumerate(windows.spans(), 1):
+        first, *others = (result[(slice(None),) * axis + (span,)] for span in spans)
+        result = combine(first, others[0], dtype=dtype, order="C") if others else first.astype(dtype, "C")
+        for tap in others[1:]:
+            combine(result, tap, out=result)
     return result
 
 
@@ -112,8 +115,10 @@ def _gradient_from(chosen: Callable[[Windows, Array], Iterator[Array]]) -> Kerne
     return kernel
 
 
-def _counts(windows: Windows, dtype: Any) -> Array:
+def _counts(windows: Windows, dtype: Any) -> Array | int:
     """How many elements of the image each window holds."""
+    if not any(map(any, windows.paddings)):
+        return windows.size
     inside = windows.canvas(dtype, 0, 1, 1)
     windows.cropped(inside)[...] = 1
     return _folded(np.add, windows, inside)
@@ -137,7 +142,11 @@ def _avg_pool_grad_shape(sizes: Spec, dy: Spec, **attrs: Any) -> Shape:
 def _avg_pool_grad(sizes: Array, dy: Array, **attrs: Any) -> Array:
     windows = _windows(tuple(sizes.tolist()), attrs, dy.shape)
     shares = windows.to_channels_last(dy) / _counts(windows, dy.dtype)
-    return _spread(windows, itertools.repeat(shares), dy.dtype)
+    if not windows.are_tiles:
+        return _spread(windows, itertools.repeat(shares), dy.dtype)
+    for axis, taps in reversed(list(enumerate(spatial(attrs, "ksize"), 1))):
+        shares = shares.repeat(taps, axis)
+    return windows.from_channels_last(shares)
 
 
 def _samples(rank: int, which: str) -> list[Sample]:

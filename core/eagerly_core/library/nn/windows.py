@@ -59,6 +59,14 @@ class Windows:
         """What is added before and after each spatial axis."""
         return [(axis.before, axis.after) for axis in self._axes]
 
+    @property
+    def are_tiles(self) -> bool:
+        """Whether each element is in just one window, and there is no padding."""
+        return all(
+            (axis.stride, axis.dilation, axis.before, axis.steps * axis.taps) == (axis.taps, 1, 0, size)
+            for axis, size in zip(self._axes, self._extent, strict=True)
+        )
+
     def output_shape(self, channels: int | None) -> Shape:
         steps = [None if axis is None else axis.steps for axis in self._axes]
         return (self.batch, channels, *steps) if self._channels_first else (self.batch, *steps, channels)
@@ -108,8 +116,12 @@ class Windows:
 
     def taps(self, padded: Array) -> Iterator[Array]:
         """For each element of the window in row-major order, a view of what it passes over, shaped as the output."""
-        for spans in itertools.product(*(map(axis.under, range(axis.taps)) for axis in self._axes)):
+        for spans in itertools.product(*self.spans()):
             yield padded[:, *spans]
+
+    def spans(self) -> list[list[slice]]:
+        """For each spatial axis, the padded positions that each element of the window passes over."""
+        return [list(map(axis.under, range(axis.taps))) for axis in self._axes]
 
     def patches(self, padded: Array) -> Array:
         """A view with the axes [batch, *output position, *position in the window, channel]."""
