@@ -111,3 +111,54 @@ def test_the_spread_of_a_large_array(ctx, axis, scale):
     x = (np.random.default_rng(0).normal(3, size=(1001, 100, 9)) * scale).astype(np.float32)
     found = eg.std(eg.asarray(x, device=T0), axis=axis)
     np.testing.assert_allclose(found.numpy(), x.astype(np.float64).std(axis), rtol=1e-6)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    ("place", "dtype", "count"),
+    [("worker", np.float32, 300), ("client", np.float16, 12), ("mesh", np.float16, 12), ("replicas", np.float64, 12)],
+)
+def test_the_gradients_of_many_slices_add_up(module_ctx, place, compiled, dtype, count):
+    keys = [np.s_[:, 3::7], np.s_[5:400, ::-1], np.s_[None, 7], np.s_[...], *(np.s_[at % 9] for at in range(count))]
+    x = A.astype(dtype)
+    expected = np.zeros(SHAPE)
+    for key in keys:
+        expected[key] += 2 * x[key].astype(np.float64)
+
+    def slope(x):
+        with eg.GradientTape() as tape:
+            tape.watch(x)
+            squares = [x[key] * x[key] for key in keys]
+        return tape.gradient(squares, x)
+
+    makers = {
+        "client": lambda _: "/job:localhost",
+        "worker": lambda _: T0,
+        "mesh": eg.Mesh,
+        "replicas": eg.ParallelDevice,
+    }
+    device = makers[place]([T0, T1])
+    with eg.device(device):
+        found = (eg.function(slope) if compiled else slope)(eg.asarray(x, device=device))
+    for each in device.unpack(found) if place == "replicas" else [found]:
+        assert each.dtype == dtype
+        np.testing.assert_allclose(np.asarray(each), expected, rtol=4 * np.finfo(dtype).eps)
+
+
+def test_a_slices_gradient_is_not_added_into_the_one_that_was_given(module_ctx):
+    x, given = eg.asarray(A, device=T0), eg.asarray(B, device=T0) + 0
+    with eg.GradientTape() as tape:
+        tape.watch(x)
+        targets = [x[0], x[1], x + 1]
+    found = tape.gradient(targets, x, output_gradients=[None, None, given])
+    np.testing.assert_array_equal(np.asarray(found), B + (np.arange(SHAPE[0]) < 2)[:, None])
+    np.testing.assert_array_equal(np.asarray(given), B)
+
+
+def test_the_gradients_of_slices_can_be_differentiated_and_mapped(module_ctx):
+    slope = eg.grad(lambda x: eg.sum(x[0] * x[1]) + eg.sum(x[1] ** 3))
+    x, expected = eg.asarray(A, device=T0), np.zeros(SHAPE)
+    expected[0], expected[1] = 1, 1 + 6 * A[1]
+    np.testing.assert_allclose(np.asarray(eg.grad(lambda x: eg.sum(slope(x)))(x)), expected)
+    expected[0], expected[1] = B[1], B[0] + 3 * B[1] ** 2
+    np.testing.assert_allclose(np.asarray(eg.vmap(slope)(eg.stack([x, eg.asarray(B, device=T0)])))[1], expected)

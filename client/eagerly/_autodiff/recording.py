@@ -17,6 +17,7 @@ from eagerly_core.library.state.variable_ops import read_variable
 from eagerly_core.ops import indexed_slices
 from eagerly_core.ops.attrs import Attrs
 from eagerly_core.ops.floats import accumulator
+from eagerly_core.ops.gradient_tools import Part
 from eagerly_core.ops.registry import Node, Op
 
 Gradient: TypeAlias = Tensor | IndexedSlices | None
@@ -190,7 +191,10 @@ class _Backward:
         SCOPE.set(self.outer._replace(devices=(device,), device_name=device._name))
 
     def _add(self, value: Value, term: Any) -> None:
+        earlier = self._dense.get(value)
         if type(term) is not Tensor:
+            if type(term) is Part:
+                return self._add_part(value, term, earlier)
             if isinstance(term, indexed_slices.IndexedSlices):
                 if not term.values._value.backend.is_batch:
                     self._sparse.setdefault(value, []).append(term)
@@ -201,14 +205,23 @@ class _Backward:
             term = Tensor(backend.gradient_for(term._value, value))
         if value.backend.is_composite:
             term = Tensor(dispatch.split_like(term._value, value))
-        earlier = self._dense.get(value)
         if earlier is not None:
-            count, dtype = self._terms.get(value) or (1, term.dtype)
-            self._terms[value] = count + 1, dtype
-            if (wide := accumulator(dtype, count + 1)) is not dtype:
+            if (wide := self._count_term(value, term.dtype)) is not term.dtype:
                 earlier, term = _cast(earlier, wide), _cast(term, wide)
             term = raw_ops.AddV2(earlier, term, device=earlier.device)
         self._dense[value] = term
+
+    def _add_part(self, value: Value, part: Part, earlier: Tensor | None) -> None:
+        if earlier is None or earlier.device != self._device or part.values._value.backend.is_batch:
+            return self._add(value, part.whole())
+        total = part.added_to(_cast(earlier, self._count_term(value, part.values.dtype)))
+        self._dense[value] = Tensor(dispatch.split_like(total._value, value))
+
+    def _count_term(self, value: Value, dtype: DType) -> DType:
+        """Gives the dtype in which to add one more term to a sum."""
+        count, dtype = self._terms.get(value) or (1, dtype)
+        self._terms[value] = count + 1, dtype
+        return accumulator(dtype, count + 1)
 
     def _take(self, value: Value) -> Gradient:
         dense = self._dense.pop(value, None)

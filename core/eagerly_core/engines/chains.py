@@ -18,7 +18,7 @@ from eagerly_core.specs import Spec
 
 CHAINED_FROM = 1 << 20
 MOST_LINKS = 32
-TILE_BYTES = 128 << 10
+TILE_BYTES = 256 << 10
 # A transposed input is read in squares, with this side.
 _SIDE = 128
 

@@ -1,7 +1,7 @@
 """Pieces of gradients that many ops share. Each issues no op where static shapes show that none is needed."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from eagerly_core import dtypes
 from eagerly_core.errors import UnimplementedError
@@ -146,3 +146,11 @@ def wide_gradient(op: Op, wider: Mapping[dtypes.DType, dtypes.DType] = WIDER) ->
         return rule
 
     return register
+
+
+class Part(NamedTuple):
+    """A gradient that is zero outside the part that `values` fill. Many of them add up in the time of their parts."""
+
+    values: Any
+    whole: Callable[[], Any]
+    added_to: Callable[[Any], Any]  # The total may have a wider dtype.

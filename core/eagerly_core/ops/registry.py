@@ -22,7 +22,7 @@ are not static and gives exactly what the kernel would, with less Python on the 
 
 A **gradient** takes an `OpBuilder`, the forward `Node`, and a gradient for each output (None for one that
 nothing used, when there are several). It returns a flat sequence with an entry for each leading input:
-a gradient, None, or a function of no arguments that is called only if that gradient is needed.
+a gradient, None, a `Part`, or a function of no arguments that is called only if that gradient is needed.
 """
 
 import difflib

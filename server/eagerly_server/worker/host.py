@@ -20,7 +20,7 @@ from eagerly_server.worker.listener import workers_on_this_host
 from eagerly_server.worker.memory import Claim, Memory
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
-_ITEMS_FOR_A_THREAD = 8
+_ITEMS_FOR_A_THREAD = 4
 T = TypeVar("T")
 _limiting = threading.Lock()
 

@@ -12,11 +12,11 @@ from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.ops import scratch
 from eagerly_core.ops.builder import OpBuilder
-from eagerly_core.ops.gradient_tools import cast, is_known, shape_of, unbroadcast, with_shape
+from eagerly_core.ops.gradient_tools import Part, cast, is_known, shape_of, unbroadcast, with_shape
 from eagerly_core.ops.registry import Kernel, Node, Sample, op
 from eagerly_core.ops.samples import floats
 from eagerly_core.ops.shape_rules import BadIndexError, of_rank, require_broadcast_to, require_rank, shape_in
-from eagerly_core.specs import Shape, Spec, format_shape, normalize_axis
+from eagerly_core.specs import LARGE, Shape, Spec, format_shape, normalize_axis
 
 MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
 _BOUNDS = "begin: Index, end: Index, strides: Index"
@@ -185,8 +185,17 @@ def _masks_of(node: Node) -> dict[str, int]:
 @strided_slice.gradient
 def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
     x, *bounds = node.inputs
-    shape = x.shape if is_known(x.shape) else f.Shape(x, out_type=node.attrs["Index"])
-    return [with_shape(f, f.StridedSliceGrad(shape, *bounds, dy, **_masks_of(node)), x.shape)]
+    shape, masks = x.shape if is_known(x.shape) else f.Shape(x, out_type=node.attrs["Index"]), _masks_of(node)
+
+    def whole() -> Any:
+        return with_shape(f, f.StridedSliceGrad(shape, *bounds, dy, **masks), x.shape)
+
+    def added_to(total: Any) -> Any:
+        part = f.StridedSlice(total, *bounds, **masks) + cast(f, dy, total.dtype)
+        return f.TensorStridedSliceUpdate(total, *bounds, part, **masks)
+
+    is_large = (Spec(x.dtype, x.shape).nbytes or 0) >= LARGE
+    return [Part(dy, whole, added_to) if is_large else whole]
 
 
 def _placed_shape(shape: Shape, inputs: Sequence[Spec], attrs: dict[str, Any]) -> Shape:
