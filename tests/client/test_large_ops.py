@@ -162,3 +162,29 @@ def test_the_gradients_of_slices_can_be_differentiated_and_mapped(module_ctx):
     np.testing.assert_allclose(np.asarray(eg.grad(lambda x: eg.sum(slope(x)))(x)), expected)
     expected[0], expected[1] = B[1], B[0] + 3 * B[1] ** 2
     np.testing.assert_allclose(np.asarray(eg.vmap(slope)(eg.stack([x, eg.asarray(B, device=T0)])))[1], expected)
+
+
+def layer(x, approximate, mask):
+    """Its gradient takes the forward pass's work if both are in one trace."""
+    q = eg.nn.gelu(x, approximate=approximate)
+    return eg.nn.attention(q, x, x[..., :20], mask=mask, causal=approximate)
+
+
+@pytest.mark.parametrize("approximate", [False, True])
+@pytest.mark.parametrize("case", ["plain", "large scores", "masked", "overflow", "transposed"])
+def test_a_trace_that_keeps_work_for_its_gradient_gives_the_same_bits(module_ctx, approximate, case):
+    x = np.random.default_rng(0).normal(size=(5, 70, 6, 48)).astype(np.float32)
+    x *= {"large scores": 30, "overflow": 1e19}.get(case, 1)
+    mask = np.arange(70) > 3 if case == "masked" else None
+
+    def both(x):
+        with eg.GradientTape(persistent=True) as tape:
+            tape.watch(x)
+            y = layer(eg.permute_dims(x, (0, 2, 1, 3)) if case == "transposed" else x, approximate, mask)
+            targets = y, y[::2] * 3
+        return y, *(tape.gradient(each, x) for each in targets)
+
+    given = eg.asarray(x, device=T0)
+    for traced, eager in zip(eg.function(both)(given), both(given), strict=True):
+        assert np.isfinite(eager.numpy()).all()
+        np.testing.assert_array_equal(traced.numpy(), eager.numpy())

@@ -4,7 +4,7 @@ Outside its engine, an array is known only by its `dtype`, which is NumPy's, and
 """
 
 import abc
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,8 @@ class Engine(abc.ABC):
     holds_ndarrays = False
     # Its arrays count towards the worker's memory limit.
     uses_host_memory = True
+    # If it holds NumPy's arrays: the ops for which it has kernels of its own, which a plan must not replace.
+    own_kernels: Collection[str] = ()
 
     @abc.abstractmethod
     def from_host(self, array: Array) -> Any:

@@ -15,6 +15,7 @@ from eagerly_core.errors import as_error
 from eagerly_core.graph import ir
 from eagerly_core.graph.fusion import CHAIN, fuse
 from eagerly_core.graph.ir import Edge, Function, Node
+from eagerly_core.graph.reuse import reuse_work
 from eagerly_core.graph.schedule import Listed, Plan, Scheduler, as_plan
 from eagerly_core.large_outputs import is_large, within_limit
 from eagerly_core.library.control.identity import const, send_to
@@ -52,7 +53,9 @@ def compile_plan(function: Function, runtime: Runtime, timed: bool = False) -> P
 
 class _Compiler(Scheduler):
     def __init__(self, function: Function, runtime: Runtime, plans: dict[Function, Plan], timed: bool) -> None:
-        super().__init__(function := fuse(function) if runtime.engine.holds_ndarrays and not timed else function)
+        if runtime.engine.holds_ndarrays and not timed:
+            function = fuse(reuse_work(function, runtime.engine.own_kernels))
+        super().__init__(function)
         self._runtime, self._plans, self._timed = runtime, plans, timed
         self._engine = runtime.engine
         effects = (node.stateful and node.op is not read_variable for node in function.nodes)

@@ -96,6 +96,17 @@ class Share(NamedTuple):
     peers: tuple[str, ...]
 
 
+class Reuse(NamedTuple):
+    """How a gradient op, in a plan, takes from its `forward` op what it would otherwise compute again."""
+
+    forward: "Op"
+    shared: slice  # Those of its inputs that are the forward op's.
+    pays: Callable[..., bool]  # Takes their specs.
+    keeping: "Op"  # Stands for the forward op, and has one more output.
+    using: "Op"  # Stands for the gradient op, and gets that output in place of the input `replaced`.
+    replaced: int
+
+
 Split: TypeAlias = Callable[[tuple[str, ...], tuple[Spec, ...], Attrs], Sequence[Share]]
 
 
@@ -176,6 +187,7 @@ class Op:
         self.gradient_rule: Gradient | None = None
         # For a fused op, what it is short for: see `formulas.py`. It takes a builder, the inputs and the attrs.
         self.formula: Callable[[Any, Sequence[Any], Mapping[str, Any]], Any] | None = None
+        self.reuse: Reuse | None = None
         self.shortcut_rule: Shortcut | None = None
         self.view_rule: Shortcut | None = None
         self._binder: Binder | None = None

@@ -23,6 +23,7 @@ from eagerly_core.torch_engine.tensors import as_array, as_tensor
 class TorchEngine(NumPyEngine):
     # With fewer elements than this in every input, calling torch costs more than it saves.
     smallest = 1 << 13
+    own_kernels = FASTER.keys()
 
     def __init__(self) -> None:
         self._gpus = self.find_gpus()
@@ -51,7 +52,7 @@ class TorchEngine(NumPyEngine):
         options = dict(zip(names, map(float, settings), strict=True), amsgrad=False, maximize=False)
         with room(0 if grad.flags.c_contiguous else grad.nbytes):
             tensors = as_tensor(value), as_tensor(grad).contiguous(), as_tensor(m), as_tensor(v)
-            torch.ops.aten._fused_adamw_(*([x] for x in tensors), [], [torch.tensor(float(count))], **options)
+            torch._fused_adamw_(*([x] for x in tensors), [], [torch.tensor(float(count))], **options)
 
     def bind(self, op: Any, attrs: Mapping[str, Any], runtime: Any) -> Kernel:
         if op is apply_adam:

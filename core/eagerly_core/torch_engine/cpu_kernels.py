@@ -15,9 +15,10 @@ from eagerly_core.torch_engine.tensors import Tensor
 
 _forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+_norm_backward = torch.ops.aten.native_layer_norm_backward.default
 # The backward kernel finds the weights from the rounded offsets, so larger ones would cost it digits.
 _LARGEST_OFFSET = 32
-# Softmax adds a row in a few running totals, which lose digits if it is longer.
+# Softmax and norms add a row in a few running totals, which lose digits if it is longer.
 _LONGEST_ROW = 1024
 # From here on, a filter's gradient is faster as BLAS's product.
 _MANY_CHANNELS = 64
@@ -58,6 +59,14 @@ def _attention_grad(
     return heads_first(*_backward(*_operands(dy, q, k, v, y), offsets[..., 0], **_options(attrs, q, k, bias)))
 
 
+def _normalize_grad(attrs: Attrs, dy: Tensor, y: Tensor, spread: Tensor) -> Any:
+    """Torch's kernel normalizes its input again, which a mean of 0 and a spread of 1 make it skip."""
+    if not attrs["centred"] or y.shape[-1] > _LONGEST_ROW:
+        return None
+    moments = torch.zeros_like(spread), torch.ones_like(spread)
+    return _norm_backward(dy, y, y.shape[-1:], *moments, None, None, [True, False, False])[0].div_(spread)
+
+
 def _to_filter(attrs: Attrs, x: Tensor, sizes: list[int], dy: Tensor) -> Any:
     return KERNELS["Conv2DBackpropFilter"](attrs, x, sizes, dy) if sizes[2] < _MANY_CHANNELS else None
 
@@ -73,6 +82,7 @@ FASTER: dict[str, Kernel] = {name: KERNELS[name] for name in _AS_THEY_ARE.split(
     "AvgPoolGrad": _mean_pool_grad,
     "Softmax": _on_short_rows(KERNELS["Softmax"]),
     "LogSoftmax": _on_short_rows(KERNELS["LogSoftmax"]),
+    "_NormalizeGrad": _normalize_grad,
     "_Attention": _attention,
     "_AttentionGrad": _attention_grad,
 }

@@ -142,7 +142,7 @@ _QUOTIENT: tuple[Slope, Slope] = (lambda f, dz, x, y, z: dz / y, lambda f, dz, x
 _binary("Add", np.add, "numeric", operator.add, _unchanged, _unchanged, exact=True)
 add = _binary("AddV2", np.add, "numeric", operator.add, _unchanged, _unchanged, exact=True)
 _binary("Sub", np.subtract, "numeric", operator.sub, _unchanged, lambda f, dz, x, y, z: f.Neg(dz), exact=True)
-_binary(
+mul = _binary(
     "Mul",
     np.multiply,
     "numeric",

@@ -1,36 +1,35 @@
 """Attention, on queries, keys and values with the axes [batch, length, heads, size].
 
 `bias` has the axes [batch, heads, queries, keys], any of which may broadcast, and is added to the scores. A query that
-may see no key gives zeros. The kernels work on a block of queries at a time, so the weights are never whole.
+may see no key gives zeros. The kernels work on a block of queries at a time, so long inputs' weights are never whole.
 
 `offsets` is the logarithm of each query's total weight. The gradient does not depend on it or on `y`, but is given
 both, since they spare some engines' kernels a pass.
 """
 
-import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError
-from eagerly_core.library.linalg.matmul import LONGEST_PRODUCT, product, unchecked_product
+from eagerly_core.library.nn import attention_kernels as kernels
 from eagerly_core.ops import scratch
 from eagerly_core.ops.builder import OpBuilder
-from eagerly_core.ops.floats import is_moderate, noise, total
+from eagerly_core.ops.floats import WIDER, noise
 from eagerly_core.ops.formulas import by_formula, fused
-from eagerly_core.ops.registry import Node, Sample
+from eagerly_core.ops.registry import Node, Op, Reuse, Sample
 from eagerly_core.ops.shape_rules import require_broadcast_to, require_rank
+from eagerly_core.ops.signature import Signature
 from eagerly_core.specs import Shape, Spec, compatible, format_shape
 
 _ATTRS = "scale: float = 1; causal: bool = False; T: {float}"
 _INPUTS = "q: T, k: T, v: T, bias: T"
 _HEADS_FIRST = (0, 2, 1, 3)
-_QUERIES_AT_ONCE, _SCORES_AT_ONCE = 128, 1 << 16
-# A row whose largest score is between these needs no shift to keep its powers in range.
-_LOWEST_PEAK, _HIGHEST_PEAK = -10, 60
+# A plan keeps the weights for the gradient if they take at most this, and no more than `q`, `k`, `v` and `y` do.
+_MOST_KEPT = 16 << 20
 
 
 def _scores(f: OpBuilder, q: Any, k: Any, bias: Any, scale: float, causal: bool) -> Any:
@@ -74,46 +73,9 @@ def _shapes(q: Spec, k: Spec, v: Spec, bias: Spec) -> list[Shape]:
     return [(batch, queries, heads, values[3]), (batch, heads, queries, 1)]
 
 
-def _blocks(q: Array, k: Array, bias: Array, scale: float, causal: bool) -> Iterator[tuple[Any, ...]]:
-    """For each block of queries: its index, that of the keys that it sees, and its weights and offsets.
-
-    The arrays have heads first. A head's last queries come first, since they see the most keys.
-    """
-    batch, heads, queries, keys = shape = (*q.shape[:3], k.shape[2])
-    halved = causal and queries >= _QUERIES_AT_ONCE // 2  # The first half then skips half the keys.
-    rows = math.ceil(queries / max(math.ceil(queries / _QUERIES_AT_ONCE), 1 + halved))
-    width = max(_SCORES_AT_ONCE // (rows * keys), 1)
-    items, has_bias = max(width // heads, 1), bias.size > 1 or bias.item() != 0
-    future, ones = ~np.tri(rows, dtype=bool), np.ones(keys, q.dtype)
-    for item, head, row in itertools.product(
-        range(0, batch, items), range(0, heads, width), range(0, queries, rows)[::-1]
-    ):
-        own = np.s_[item : item + items, head : head + width, row : row + rows]
-        seen = (*own[:2], slice(row + rows if causal else keys))
-        scores, largest = product(q[own] * scale, k[seen].mT), 0
-        if has_bias:
-            scores += np.broadcast_to(bias, shape)[own][..., : scores.shape[-1]]
-        if causal and (last := scores[..., row:]).size:
-            np.copyto(last, -np.inf, where=future[: last.shape[-2], : last.shape[-1]])
-        if not (scores[..., 0].min() > _LOWEST_PEAK and scores.max() < _HIGHEST_PEAK):
-            largest = scores.max(-1, keepdims=True)
-            largest[largest == -np.inf] = 0
-            scores -= largest
-        totals = _row_sums(np.exp(scores, scores), ones[: scores.shape[-1]])
-        totals[totals == 0] = 1
-        scores /= totals
-        yield own, seen, scores, np.log(totals) + largest
-
-
-def _row_sums(x: Array, factors: Array) -> Any:
-    if x.shape[-1] > LONGEST_PRODUCT:
-        return total(x * factors, -1, True).astype(x.dtype)
-    return np.vecdot(x, factors)[..., None]
-
-
 def _scratch(inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:
     (batch, queries, heads, _), (_, keys, _, _) = ([size or 0 for size in x.shape or (0,) * 4] for x in inputs[:2])
-    scores = min(_SCORES_AT_ONCE + keys * _QUERIES_AT_ONCE, batch * heads * keys * queries)
+    scores = min(kernels.SCORES_AT_ONCE + keys * kernels.QUERIES_AT_ONCE, batch * heads * keys * queries)
     return scratch.arrays(inputs=1)(inputs, outputs) + 3 * scores * max(inputs[0].dtype.itemsize, 4)
 
 
@@ -157,15 +119,7 @@ def _samples(backward: bool) -> list[Sample]:
     samples=lambda: _samples(backward=False),
 )
 def attention(q: Array, k: Array, v: Array, bias: Array, *, scale: float, causal: bool) -> Any:
-    if not q.size or not v.size:
-        return None
-    result = np.empty((*q.shape[:3], v.shape[3]), q.dtype)
-    q, k, v, y = (each.swapaxes(1, 2) for each in (q, k, v, result))
-    offsets = np.empty((*q.shape[:3], 1), q.dtype)
-    for own, seen, weights, logarithms in _blocks(q, k, bias, scale, causal):
-        unchecked_product(weights, v[seen], y[own])
-        offsets[own] = logarithms
-    return [result, offsets] if is_moderate(result) else None
+    return kernels.forward(q, k, v, bias, scale, causal)
 
 
 @attention.gradient
@@ -195,22 +149,51 @@ def _backward_shapes(q: Spec, k: Spec, v: Spec, bias: Spec, y: Spec, offsets: Sp
 def attention_grad(
     q: Array, k: Array, v: Array, bias: Array, y: Array, offsets: Array, dy: Array, *, scale: float, causal: bool
 ) -> Any:
-    if not q.size or not v.size:
-        return None
-    results = [np.empty(q.shape, q.dtype), np.zeros(k.shape, q.dtype), np.zeros(v.shape, q.dtype)]
-    q, k, v, dy, dq, dk, dv = (each.swapaxes(1, 2) for each in (q, k, v, dy, *results))
-    for own, seen, weights, _ in _blocks(q, k, bias, scale, causal):
-        dscores = (dy[own] * scale) @ v[seen].mT
-        for _ in range(2):  # The second pass takes away the rounding of the first, which may be all that is left.
-            dscores -= _row_sums(dscores, weights)
-        dscores *= weights
-        unchecked_product(dscores, k[seen], dq[own])
-        for a, b, out in ((weights.mT, dy[own], dv[seen]), (dscores.mT, q[own], dk[seen])):
-            if own[2].stop >= q.shape[2]:
-                unchecked_product(a, b, out)
-            else:
-                out += unchecked_product(a, b)
-    return results if all(map(is_moderate, results)) else None
+    return kernels.backward(q, k, v, bias, dy, scale, causal)
 
 
 attention_grad.gradient(by_formula(attention_grad))
+
+
+def _weights_count(q: Any, k: Any) -> int:
+    return int(math.prod(q.shape[:3]) * k.shape[1])
+
+
+def _are_few(q: Any, k: Any, v: Any, bias: Spec) -> bool:
+    nbytes = _weights_count(q, k) * q.dtype.itemsize
+    return q.dtype not in WIDER and nbytes <= min(_MOST_KEPT, 2 * (q.nbytes + v.nbytes))
+
+
+def _keeping(q: Array, k: Array, v: Array, bias: Array, *, scale: float, causal: bool) -> list[Array]:
+    kept = np.empty(_weights_count(q, k), q.dtype)
+    if (results := kernels.forward(q, k, v, bias, scale, causal, kept)) is None:
+        kept.fill(np.nan)  # This sends the gradient the long way too.
+        results = attention.kernel(q, k, v, bias, scale=scale, causal=causal)
+    return [*results, kept]
+
+
+def _using(q: Array, k: Array, v: Array, bias: Array, y: Array, kept: Array, dy: Array, **attrs: Any) -> Any:
+    found = kernels.backward(q, k, v, bias, dy, attrs["scale"], attrs["causal"], kept)
+    return found or attention_grad.kernel(q, k, v, bias, y, y, dy, **attrs)
+
+
+attention_grad.reuse = Reuse(
+    attention,
+    shared=slice(4),
+    pays=_are_few,
+    keeping=Op(
+        "_AttentionWithWeights",
+        Signature(f"{_INPUTS} -> y: T, offsets: T, weights: T", _ATTRS),
+        _keeping,
+        lambda q, k, v, bias: [*_shapes(q, k, v, bias), (_weights_count(q, k),)],
+        scratch=_scratch,
+    ),
+    using=Op(
+        "_AttentionGradFromWeights",
+        Signature(f"{_INPUTS}, y: T, weights: T, dy: T -> dq: T, dk: T, dv: T", _ATTRS),
+        _using,
+        lambda q, k, v, *others: [q.shape, k.shape, v.shape],
+        scratch=_scratch,
+    ),
+    replaced=5,
+)

@@ -2,20 +2,24 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from eagerly_core import dtypes
 from eagerly_core.dtypes import Array
+from eagerly_core.engines.chains import TILE_BYTES, tiles_of
+from eagerly_core.library.elementwise.binary import mul
 from eagerly_core.ops import scratch
 from eagerly_core.ops.axes import ELEMENTWISE
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.floats import noise
 from eagerly_core.ops.formulas import ON_ARRAYS, by_formula, fused
-from eagerly_core.ops.registry import Sample
-from eagerly_core.specs import merge_shapes
+from eagerly_core.ops.registry import Op, Reuse, Sample
+from eagerly_core.ops.signature import Signature
+from eagerly_core.runtime import Runtime
+from eagerly_core.specs import LARGE, merge_shapes
 
 _SLOPE, _CUBIC = math.sqrt(8 / math.pi), 0.044715
 # In float32 both functions are constant outside these ends, and as good as straight between two points of the grid.
@@ -40,29 +44,35 @@ def _slope(f: OpBuilder, x: Any, approximate: bool) -> Any:
 
 
 @functools.cache
-def _table(function: Callable[..., Any], approximate: bool) -> Array:
-    """At each point of the grid, the function's value and its slope, as the parts of one number."""
-    x = np.arange(_LOWEST * _POINTS_PER_UNIT, _HIGHEST * _POINTS_PER_UNIT + 1) / _POINTS_PER_UNIT
-    before, at, after = (function(ON_ARRAYS, x + side / _POINTS_PER_UNIT, approximate) for side in (-0.5, 0, 0.5))
-    table: Array = (at + 1j * (after - before) * _POINTS_PER_UNIT).astype(np.complex64)
-    return table
+def _table(functions: tuple[Callable[..., Any], ...], approximate: bool) -> Array:
+    """At each point of the grid, a row with each function's value and slope."""
+    x, columns = np.arange(_LOWEST * _POINTS_PER_UNIT, _HIGHEST * _POINTS_PER_UNIT + 1) / _POINTS_PER_UNIT, []
+    for function in functions:
+        before, at, after = (function(ON_ARRAYS, x + side / _POINTS_PER_UNIT, approximate) for side in (-0.5, 0, 0.5))
+        columns += [at, (after - before) * _POINTS_PER_UNIT]
+    return np.stack(columns, -1).astype(np.float32)
 
 
-def _looked_up(function: Callable[..., Any], approximate: bool, x: Array, factor: Array) -> Any:
-    """`function(x) * factor`. A lookup takes less time than NumPy's `exp` does."""
-    if x.dtype != dtypes.float32 or not x.ndim:
-        return None
+def _look_up(table: Array, x: Array, *outs: Array) -> None:
+    """Writes each of the table's functions of `x`. That takes less time than NumPy's `tanh` does."""
     distance = x.clip(_LOWEST, _HIGHEST)
     nearest = distance + _ROUNDER
     index = (nearest.view(np.int32) - _FIRST_BITS).astype(np.intp)
     nearest -= _ROUNDER
     distance -= nearest
     # A NaN gives any index, which is clipped. It reaches the result through `distance`.
-    entries = _table(function, approximate).take(index, mode="clip")
-    distance *= entries.imag
-    distance += entries.real
-    distance *= factor
-    return distance
+    rows = table.take(index, 0, mode="clip")
+    for at, out in enumerate(outs):
+        np.multiply(distance, rows[..., 2 * at + 1], out)
+        out += rows[..., 2 * at]
+
+
+def _times(function: Callable[..., Any], approximate: bool, x: Array, factor: Array) -> Array | None:
+    if x.dtype != dtypes.float32 or not x.ndim:
+        return None
+    _look_up(_table((function,), approximate), x, result := np.empty(x.shape, x.dtype))
+    result *= factor
+    return result
 
 
 def _by_definition(x: Array, approximate: bool) -> Any:
@@ -94,7 +104,7 @@ _FACTS: dict[str, Any] = {"axes": ELEMENTWISE, "fresh": True, "scratch": scratch
     **_FACTS,
 )
 def gelu(x: Array, *, approximate: bool) -> Any:
-    return _looked_up(_share, approximate, x, x)
+    return _times(_share, approximate, x, x)
 
 
 @fused(
@@ -107,8 +117,37 @@ def gelu(x: Array, *, approximate: bool) -> Any:
     **_FACTS,
 )
 def gelu_grad(dy: Array, x: Array, *, approximate: bool) -> Any:
-    return _looked_up(_slope, approximate, x, dy)
+    return _times(_slope, approximate, x, dy)
 
 
 gelu.gradient(lambda f, node, dy: [f._GeluGrad(dy, node.inputs[0], **node.attrs)])
 gelu_grad.gradient(by_formula(gelu_grad))
+
+
+def _with_slope(x: Array, *, approximate: bool, runtime: Runtime) -> list[Array]:
+    table, y, slope = _table((_share, _slope), approximate), np.empty(x.shape, x.dtype), np.empty(x.shape, x.dtype)
+
+    def work(tiles: Sequence[tuple[slice, ...]]) -> None:
+        for tile in tiles:
+            _look_up(table, x[tile], y[tile], slope[tile])
+            y[tile] *= x[tile]
+
+    runtime.host.in_parallel(work, list(tiles_of(x.shape, [x], TILE_BYTES // x.itemsize)))
+    return [y, slope]
+
+
+# The backward pass then holds the slope in place of the input.
+gelu_grad.reuse = Reuse(
+    gelu,
+    shared=slice(1, 2),
+    pays=lambda x: x.dtype == dtypes.float32 and x.nbytes >= LARGE,
+    keeping=Op(
+        "_GeluWithSlope",
+        Signature("x: T -> y: T, slope: T", _ATTRS),
+        _with_slope,
+        lambda x: [x.shape, x.shape],
+        scratch=scratch.arrays(),
+    ),
+    using=mul,
+    replaced=1,
+)

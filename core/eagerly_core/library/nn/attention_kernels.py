@@ -1,0 +1,99 @@
+"""Attention and its gradient in NumPy, a block of queries at a time. Each gives None if a step has overflowed."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from eagerly_core.dtypes import Array
+from eagerly_core.library.linalg.matmul import LONGEST_PRODUCT, product, unchecked_product
+from eagerly_core.ops.floats import is_moderate, total
+
+QUERIES_AT_ONCE, SCORES_AT_ONCE = 128, 1 << 16
+# A row whose largest score is between these needs no shift to keep its powers in range.
+_LOWEST_PEAK, _HIGHEST_PEAK = -10, 60
+_FUTURE = ~np.tri(QUERIES_AT_ONCE, dtype=bool)
+
+
+def _blocks(q: Array, k: Array, causal: bool, kept: Array | None) -> Iterator[tuple[Any, Any, Any]]:
+    """For each block of queries: its index, that of the keys that it sees, and its weights' part of `kept`.
+
+    The arrays have heads first. A head's last queries come first, since they see the most keys.
+    """
+    (batch, heads, queries, _), keys, used = q.shape, k.shape[2], 0
+    halved = causal and queries >= QUERIES_AT_ONCE // 2  # The first half then skips half the keys.
+    rows = math.ceil(queries / max(math.ceil(queries / QUERIES_AT_ONCE), 1 + halved))
+    width = max(SCORES_AT_ONCE // (rows * keys), 1)
+    items = max(width // heads, 1)
+    starts = range(0, batch, items), range(0, heads, width), range(0, queries, rows)[::-1]
+    for item, head, row in itertools.product(*starts):
+        own = np.s_[item : item + items, head : head + width, row : row + rows]
+        seen = (*own[:2], slice(row + rows if causal else keys))
+        if kept is None:
+            yield own, seen, None
+        else:
+            shape = (*q[own].shape[:3], k[seen].shape[2])
+            yield own, seen, kept[used : (used := used + math.prod(shape))].reshape(shape)
+
+
+def _weights(
+    q: Array, k: Array, bias: Array, own: Any, seen: Any, out: Any, scale: float, causal: bool
+) -> tuple[Array, Array]:
+    """One block's weights, and its offsets."""
+    scores, largest = product(q[own] * scale, k[seen].mT, out), np.zeros((), q.dtype)
+    if bias.size > 1 or bias.item() != 0:
+        scores += np.broadcast_to(bias, (*q.shape[:3], k.shape[2]))[own][..., : scores.shape[-1]]
+    if causal and (last := scores[..., own[2].start :]).size:
+        np.copyto(last, -np.inf, where=_FUTURE[: last.shape[-2], : last.shape[-1]])
+    if not (scores[..., 0].min() > _LOWEST_PEAK and scores.max() < _HIGHEST_PEAK):
+        largest = scores.max(-1, keepdims=True)
+        largest[largest == -np.inf] = 0
+        scores -= largest
+    totals = _row_sums(np.exp(scores, scores), np.ones(scores.shape[-1], q.dtype))
+    totals[totals == 0] = 1
+    scores /= totals
+    return scores, np.log(totals) + largest
+
+
+def _row_sums(x: Array, factors: Array) -> Any:
+    if x.shape[-1] > LONGEST_PRODUCT:
+        return total(x * factors, -1, True).astype(x.dtype)
+    return np.vecdot(x, factors)[..., None]
+
+
+def forward(q: Array, k: Array, v: Array, bias: Array, scale: float, causal: bool, kept: Array | None = None) -> Any:
+    """It leaves the weights in `kept`, if that is given: a flat array with room for all of them."""
+    if not q.size or not v.size:
+        return None
+    result = np.empty((*q.shape[:3], v.shape[3]), q.dtype)
+    q, k, v, y = (each.swapaxes(1, 2) for each in (q, k, v, result))
+    offsets = np.empty((*q.shape[:3], 1), q.dtype)
+    for own, seen, space in _blocks(q, k, causal, kept):
+        weights, offsets[own] = _weights(q, k, bias, own, seen, space, scale, causal)
+        unchecked_product(weights, v[seen], y[own])
+    return [result, offsets] if is_moderate(result) else None
+
+
+def backward(
+    q: Array, k: Array, v: Array, bias: Array, dy: Array, scale: float, causal: bool, kept: Array | None = None
+) -> Any:
+    if not q.size or not v.size:
+        return None
+    results = [np.empty(q.shape, q.dtype), np.zeros(k.shape, q.dtype), np.zeros(v.shape, q.dtype)]
+    q, k, v, dy, dq, dk, dv = (each.swapaxes(1, 2) for each in (q, k, v, dy, *results))
+    for own, seen, weights in _blocks(q, k, causal, kept):
+        if weights is None:
+            weights = _weights(q, k, bias, own, seen, None, scale, causal)[0]
+        dscores = (dy[own] * scale) @ v[seen].mT
+        for _ in range(2):  # The second pass takes away the rounding of the first, which may be all that is left.
+            dscores -= _row_sums(dscores, weights)
+        dscores *= weights
+        unchecked_product(dscores, k[seen], dq[own])
+        for a, b, out in ((weights.mT, dy[own], dv[seen]), (dscores.mT, q[own], dk[seen])):
+            if own[2].stop >= q.shape[2]:
+                unchecked_product(a, b, out)
+            else:
+                out += unchecked_product(a, b)
+    return results if all(map(is_moderate, results)) else None
