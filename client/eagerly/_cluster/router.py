@@ -92,7 +92,8 @@ class Router:
         self.errors.see(status)
         self._count_if_copy(status)
         if status.op_id:
-            self.forgive(status.op_id)
+            for op_id in self.errors.see_call(status) or [status.op_id]:
+                self.forgive(op_id)
         return from_status(status)
 
     def forgive(self, op_id: int) -> None:

@@ -198,3 +198,28 @@ def test_an_array_larger_than_all_the_members_memory_spills(tmp_path):
         x = eg.reshape(eg.arange(count, dtype=eg.int64, device=eg.Mesh(context.tasks("worker"), pieces=16)), (-1, 1024))
         assert (x % 4).sum(axis=0)[:4].tolist() == [0, count >> 10, count >> 9, 3 * count >> 10]
         assert x.max() == count - 1
+
+
+def scattered_out_of_range(x):
+    v = eg.Variable(x)
+    v.scatter_add([0, 9], np.ones((2, 3), np.int64))
+    return v.read()
+
+
+@pytest.mark.parametrize("rows", [2, 6])
+@pytest.mark.parametrize("fail", [lambda x: x // 0, lambda x: eg.take(x, x[0] + 8, axis=1), scattered_out_of_range])
+def test_an_error_of_several_members_is_raised_once(mesh, module_ctx, rows, fail):
+    reads = [eg.max, eg.argmax, lambda y: y[0], lambda y: y.to_device(mesh.members[0])]
+    for read in reads:
+        with pytest.raises(eg.errors.InvalidArgumentError):
+            read(fail(mesh.shard(np.ones((rows, 3), np.int64)))).numpy()
+        module_ctx.sync()
+
+
+def test_the_errors_of_two_calls_on_one_line_stay_apart(mesh, module_ctx):
+    first, _ = (1 // mesh.shard(np.array(divisors)) for divisors in ([0, 1, 1], [1, 0, 1]))
+    with pytest.raises(eg.errors.InvalidArgumentError):
+        first.numpy()
+    with pytest.raises(eg.errors.InvalidArgumentError) as caught:
+        module_ctx.sync()
+    assert caught.value.task.endswith("task:1")

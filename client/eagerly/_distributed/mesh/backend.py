@@ -1,11 +1,14 @@
 """Where every op on a mesh arrives. It is planned once for the forms of its inputs, and then costs a lookup."""
 
+import itertools
+from collections import deque
 from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
+from eagerly._cluster.remote import RemoteBackend
 from eagerly._distributed.mesh import rules  # noqa: F401
 from eagerly._distributed.mesh.call import BY_HAND, Call, static_flags
 from eagerly._distributed.mesh.pieces import Form, Generated, Pieces
@@ -34,6 +37,10 @@ class MeshBackend(Pieces):
         self._direct: dict[tuple[Any, ...], list[Form]] = {}
         # For other calls, also what to issue. Here the key has the inputs that are host constants, not only specs.
         self._scripts: dict[tuple[Any, ...], tuple[Script, list[Form]]] = {}
+        # The context hears which ops make up each call, so that it reports an error of several members once.
+        router = next((each.router for each in map(_backend_of, members) if isinstance(each, RemoteBackend)), None)
+        self._ids = itertools.count() if router is None else router.ids
+        self._note_call = (deque(maxlen=0) if router is None else router.errors.calls).append
 
     def execute(self, op: Op, inputs: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
         scope = SCOPE.get()
@@ -54,17 +61,20 @@ class MeshBackend(Pieces):
         if scope.tracer or scope.staging or (scope.recorders and type(scope.recorders[0]) is Script):
             with self.unseen():
                 return self._plan(op, inputs, attrs)[0]
-        forms = self._direct.get(key)
-        if forms is None:
-            return self._by_script(key, op, inputs, attrs)
-        if self.size > _FEW or len(forms) != 1 or not columns:
-            backends = tuple(map(_backend_of, self.members))
-            outputs = zip(backends[0].execute_each(backends, op, columns, attrs), forms, strict=True)
-            return [Value(pair[1].spec, self, pair) for pair in outputs]
-        made: list[Value] = []
-        for member, own in zip(self.members, zip(*columns), strict=False):  # noqa: B905
-            made += member._backend.execute(op, own, attrs)
-        return (Value(forms[0].spec, self, (made, forms[0])),)
+        forms, before = self._direct.get(key), next(self._ids)
+        try:
+            if forms is None:
+                return self._by_script(key, op, inputs, attrs)
+            if self.size > _FEW or len(forms) != 1 or not columns:
+                backends = tuple(map(_backend_of, self.members))
+                outputs = zip(backends[0].execute_each(backends, op, columns, attrs), forms, strict=True)
+                return [Value(pair[1].spec, self, pair) for pair in outputs]
+            made: list[Value] = []
+            for member, own in zip(self.members, zip(*columns), strict=False):  # noqa: B905
+                made += member._backend.execute(op, own, attrs)
+            return (Value(forms[0].spec, self, (made, forms[0])),)
+        finally:
+            self._note_call((before, next(self._ids)))
 
     def _by_script(self, key: tuple[Any, ...], op: Op, inputs: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
         parts = [part for value in inputs if value.backend is self for part in value.data[0]]
