@@ -44,13 +44,18 @@ class Readable(HasValue):
         value = _readable(self._value)
         return _fetched(value, value.backend.download(value))
 
-    def item(self) -> Any:
-        """Waits for the only element, and returns it as a Python scalar."""
+    def item(self, *position: Any) -> Any:
+        """Waits for the only element, or for the one at a flat position or an index, and gives a Python scalar."""
+        if position:
+            return self._element(position[0] if len(position) == 1 and type(position[0]) is tuple else position).item()
         value = _readable(self._value)
         array = value.backend.download(value)
         if array.size != 1:
             raise InvalidArgumentError(f"item() needs exactly one element, but the shape is {list(array.shape)}")
         return (dtypes.for_users(array) if array.dtype.hasobject else array).item()
+
+    def _element(self, position: tuple[Any, ...]) -> "Readable":
+        raise NotImplementedError
 
     def __await__(self) -> Generator[Any, None, Array]:
         value = _readable(self._value)

@@ -4,6 +4,7 @@ import asyncio
 import datetime
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from operator import index as as_index
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -103,12 +104,26 @@ def binary_function(name: str, op_name: str, *, reflected: bool = False, operato
             (result,) = execute(op, promotion.values(wide))
             return Tensor(result if compares else cast_value(result, dtype))
         except InvalidArgumentError as error:
+            if compares and (known := _compared_out_of_range(op, (x2, x1) if reflected else (x1, x2))) is not None:
+                return known
             if operator and name in ("add", "multiply") and is_bool(x1) and is_bool(x2):  # NumPy code does so to masks.
                 return x1 | x2 if name == "add" else x1 & x2  # type: ignore[no-any-return]
             raise blamed_on(name, error) from error.__cause__
 
     function.__name__ = function.__qualname__ = name
     return function
+
+
+def _compared_out_of_range(op: Op, operands: tuple[Any, Any]) -> "Tensor | None":
+    """An integer tensor against a Python int that its dtype cannot hold. Every element compares as zero does."""
+    x, number = operands if isinstance(operands[0], HasValue) else operands[::-1]
+    if type(number) is not int or not isinstance(x, HasValue) or x._spec.dtype not in dtypes.INTEGER:
+        return None
+    limits = np.iinfo(x._spec.dtype)
+    if limits.min <= number <= limits.max or "T" not in op.signature.attrs:
+        return None
+    holds = op.kernel(*[np.int8(0 if each is x else 1 if number > 0 else -1) for each in operands])
+    return Tensor(execute(lookup("Equal" if holds else "NotEqual"), (x._value,) * 2)[0])
 
 
 def unary_function(name: str, op_name: str) -> Callable[[Any], "Tensor"]:
@@ -175,6 +190,15 @@ class Operand(Readable):
 
     def __getitem__(self, key: Any, /) -> "Tensor":
         return self._indexed(get_item(self._value, key), key)
+
+    def _element(self, position: tuple[Any, ...]) -> "Tensor":
+        index = tuple(map(as_index, position))
+        if len(index) == 1 != self.ndim:
+            flat: Tensor = raw_ops.Reshape(self, (-1,))
+            return flat[index]
+        if len(index) != self.ndim and index:
+            raise InvalidArgumentError(f"item() takes one flat position or an index for each axis of {self._spec}")
+        return self[index]
 
     def _indexed(self, part: Value, key: Any) -> "Tensor":
         """The result of `self[key]`, whose value is `part`."""

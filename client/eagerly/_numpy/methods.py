@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from eagerly import _math
-from eagerly._tensor import Operand, Tensor
+from eagerly._tensor import Operand, ReadOnly, Tensor, raw_ops
+from eagerly_core import dtypes
+from eagerly_core.errors import InvalidArgumentError
 
 _LIKE_FUNCTIONS = (
     "all any argmax argmin argpartition argsort choose clip conjugate copy cumprod cumsum diagonal dot max mean min "
@@ -86,7 +88,39 @@ def tolist(self: Operand) -> Any:
     return self.numpy().tolist()
 
 
-_OWN = (astype, compress, fill, flatten, partition, reshape, sort, tolist, transpose)
+def tobytes(self: Operand, order: Any = "C") -> bytes:
+    """Waits for the elements. A tensor has no order in memory, so only "F" differs from "C"."""
+    if self.dtype == dtypes.string:
+        raise InvalidArgumentError("tobytes: strings have no fixed size; encode the items of tolist()")
+    return self.numpy().tobytes("F" if order == "F" else "C")
+
+
+def view(self: Any, dtype: Any = None) -> Any:
+    """The same bytes as another dtype, which is read-only. If its size differs, so does the last axis."""
+    source, target = self.dtype, self.dtype if dtype is None else dtypes.as_dtype(dtype)
+    if target == source:
+        return self[...]
+    if dtypes.string in (source, target):
+        raise InvalidArgumentError("view: strings have no fixed size")
+    x, plain = _math.astype(self, _number_for(source)), _number_for(target)
+    if plain.itemsize != source.itemsize:
+        if not self.shape or None in self.shape or self.shape[-1] * source.itemsize % plain.itemsize:
+            raise InvalidArgumentError(f"view: the last axis of {self._spec} makes no whole number of {target}")
+        shape = (*self.shape[:-1], self.shape[-1] * source.itemsize // plain.itemsize)
+        if plain.itemsize > source.itemsize:
+            x = _math.reshape(x, (*shape, plain.itemsize // source.itemsize))
+        x = _math.reshape(raw_ops.Bitcast(x, type=plain), shape)
+    else:
+        x = raw_ops.Bitcast(x, type=plain)
+    return ReadOnly(_math.astype(x, target)._value)
+
+
+def _number_for(dtype: dtypes.DType) -> dtypes.DType:
+    """A numeric dtype to which a cast keeps the bytes."""
+    return dtypes.uint8 if dtype == dtypes.bool_ else dtypes.int64 if dtype in dtypes.TIME else dtype
+
+
+_OWN = (astype, compress, fill, flatten, partition, reshape, sort, tobytes, tolist, transpose, view)
 METHODS: dict[str, Any] = {
     **{name: _method(getattr(np, name)) for name in _LIKE_FUNCTIONS.split()},
     **{method.__name__: method for method in _OWN},

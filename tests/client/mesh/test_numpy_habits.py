@@ -119,3 +119,42 @@ def test_a_write_refuses_numbers_that_do_not(make, dtype, wrong):
 )
 def test_methods_and_ufuncs_stay_on_the_mesh(program, mesh):
     check(mesh, program)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        *(f"k.astype(np.uint8) {how} {number}" for how in ("<", "<=", ">", ">=", "==", "!=") for number in (300, -1)),
+        "300 > k.astype(np.int8)",
+        "np.less(-(2**70), k)",
+        "v.view(np.int64)",
+        "a.view(np.uint16)",
+        "a.view(np.uint8).view(np.float64)",
+        "v[3].view(np.int64)",
+        "(v > 0).view(np.int8)",
+        "(v > 0).view(np.int8).view(bool)",
+        "k.view('m8[s]').view(np.int32)",
+        "v.view()[1] = 7; v",
+    ],
+)
+def test_comparisons_beyond_a_dtype_and_views_of_bytes(program, mesh):
+    check(mesh, program)
+
+
+def test_items_and_bytes_are_numpys(mesh):
+    array = np.arange(24.0).reshape(2, 3, 4)
+    x = mesh.shard(array)
+    for position in [(7,), (-1,), (1, 2, 3), ((0, -1, 2),), (np.int64(13),)]:
+        assert x.item(*position) == array.item(*position) and type(x.item(*position)) is float
+    assert x[0, 0].item(2) == 2 and x[0, 0, 1].item(0) == x[0, 0, 1].item(()) == 1
+    assert [x.T.tobytes(), x.tobytes("F")] == [array.T.tobytes(), array.tobytes("F")]
+    for mistake, kind in [
+        (lambda: x.item(24), IndexError),
+        (lambda: x.item(0, 1), ValueError),
+        (lambda: x.item(1.0), TypeError),
+        (lambda: x[..., :3].view(np.complex128), ValueError),
+        (lambda: x[0, 0, 0].view(np.uint8), ValueError),
+        (lambda: x.view(np.int64).fill(0), ValueError),
+    ]:
+        with pytest.raises(kind):
+            mistake()
