@@ -1,6 +1,8 @@
 """What an imported module tells PyTorch's autograd is either honoured or refused."""
 
 import random
+import re
+import types
 import warnings
 
 import numpy as np
@@ -221,3 +223,141 @@ def test_state_outside_a_buffer_is_refused_but_a_result_that_is_only_kept_is_not
     module.a.last, carries = torch.zeros(2, 4), False
     with warnings.catch_warnings(action="ignore"):
         assert_same(eg.from_torch(module, (x,))(x), module(x))
+
+
+calls = 0
+
+
+def counts(a, b, x):
+    a.count += 1
+    return a(x) if a.count < 100 else b(x)
+
+
+def counts_in_a_global(a, b, x):
+    global calls
+    calls += 1
+    return a(x) * calls
+
+
+def counts_in_its_class(a, b, x):
+    Pair.count += 1
+    return a(x) * Pair.count
+
+
+def counts_in_an_object(a, b, x):
+    a.notes.seen["rows"] += len(x)
+    return a(x) / a.notes.seen["rows"]
+
+
+def counts_in_an_array(a, b, x):
+    a.array += 1
+    return a(x) * float(a.array[0])
+
+
+def draws_from_its_own_generator(a, b, x):
+    return a(x) * a.generator.random()
+
+
+def carries_from_none(a, b, x):
+    a.kept = a(x) if a.kept is None else a(x) + a.kept
+    return a.kept
+
+
+def carries_in_a_new_attribute(a, b, x):
+    before, a.new = getattr(a, "new", x), x
+    return a(x - before)
+
+
+def keeps_its_first_input(a, b, x):
+    if a.kept is None:
+        a.kept = x.detach().mean(0)
+    return a(x - a.kept)
+
+
+def keeps_a_draw(a, b, x):
+    if a.kept is None:
+        a.kept = torch.rand(4)
+    return a(x) * a.kept
+
+
+def keeps_a_history(a, b, x):
+    a.history.append(x)
+    return a(sum(a.history))
+
+
+def differs_at_first(a, b, x):
+    layer, a.count = (b if a.count else a), 1
+    return layer(x)
+
+
+def fills_a_cache(a, b, x):
+    if a.count < len(x):
+        a.count, a.kept = len(x), (x.new_ones(len(x), 4).tril() + torch.arange(4)).to(x)
+    return a(x) * a.kept
+
+
+def keeps_a_result(a, b, x):
+    a.kept = a.notes.seen["last"] = a(x)
+    return b(a.kept)
+
+
+def with_state(function):
+    module, Pair.count = Pair(function), 0
+    vars(module.a).update(count=0, kept=None, history=[], notes=types.SimpleNamespace(seen={"rows": 0}))
+    vars(module.a).update(array=np.zeros(1), generator=np.random.default_rng(0))
+    return module
+
+
+def assert_as_it_was(a):
+    assert (a.count, a.kept, a.history, a.notes.seen, a.array, calls) == (0, None, [], {"rows": 0}, 0, 0)
+    assert not hasattr(a, "new") and Pair.count == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*assigned during export")
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [
+        (counts, "a.count"),
+        (counts_in_a_global, "calls"),
+        (counts_in_its_class, "Pair.count"),
+        (counts_in_an_object, "a.notes.seen['rows']"),
+        (counts_in_an_array, "a.array"),
+        (draws_from_its_own_generator, "a.generator"),
+        (carries_from_none, "a.kept"),
+        (carries_in_a_new_attribute, "a.new"),
+        (keeps_its_first_input, "a.kept"),
+        (keeps_a_draw, "a.kept"),
+        (keeps_a_history, "a.history"),
+        (differs_at_first, "a.count"),
+    ],
+)
+def test_python_state_that_the_import_would_freeze_is_refused_by_name(function, name):
+    module = with_state(function)
+    with pytest.raises(UnimplementedError, match=rf"Pair .* {re.escape(name)}.*register_buffer"):
+        eg.from_torch(module, (torch.randn(3, 4),))
+    assert_as_it_was(module.a)
+
+
+@pytest.mark.filterwarnings("ignore:.*assigned during export")
+@pytest.mark.parametrize("function", [fills_a_cache, keeps_a_result])
+def test_python_state_that_changes_no_result_is_allowed(function):
+    module = with_state(function)
+    model = eg.from_torch(module, (torch.randn(3, 4),))
+    assert_as_it_was(module.a)
+    for _ in range(2):
+        assert_trains_alike(module, model, (torch.randn(3, 4),))
+
+
+def test_a_hook_behind_a_test_of_requires_grad_is_not_dropped():
+    def forward(a, b, x):
+        x = x.sin()
+        if x.requires_grad:
+            x.register_hook(double)
+        return a(x) + b(x)
+
+    module, x = Pair(forward), torch.randn(3, 4)
+    model = eg.from_torch(module, (x,))
+    assert_trains_alike(module, model, (x,))
+    with pytest.raises(UnimplementedError, match="tensor hook double"):
+        eg.grad(lambda x: eg.sum(model(x)))(eg.asarray(x.numpy()))
+    assert "requires_grad" not in vars(torch.Tensor)

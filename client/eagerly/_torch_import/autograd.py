@@ -4,8 +4,10 @@ An export drops hooks and the `backward` of a Function, and decomposing drops `d
 PyTorch does not know is kept.
 """
 
+import collections
 import contextlib
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -31,6 +33,7 @@ for _name, _more in {
     torch.library.register_fake(f"eagerly::{_name}", lambda x, *_: torch.empty_like(x))
 aten, ours = torch.ops.aten, torch.ops.eagerly
 _DATA = vars(torch._C.TensorBase)["data"]
+_REQUIRES_GRAD = vars(torch._C.TensorBase)["requires_grad"]
 _EXPORTING = threading.RLock()
 
 
@@ -78,6 +81,32 @@ def watching(module: Any) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def answering_requires_grad(answer: bool) -> Iterator[list[None]]:
+    """Gives the module's own code this answer for floats that require no gradient. The list grows each time."""
+    thread, asked = threading.get_ident(), list[None]()
+
+    def get(x: Any) -> Any:
+        truth, asker = _REQUIRES_GRAD.__get__(x), str(sys._getframe(1).f_globals.get("__name__"))
+        if truth or threading.get_ident() != thread or asker.partition(".")[0] in ("torch", "eagerly"):
+            return truth
+        if not (torch.is_grad_enabled() and _is_inexact(x)):
+            return truth
+        asked.append(None)
+        return answer
+
+    with mock.patch.object(torch.Tensor, "requires_grad", property(get, _REQUIRES_GRAD.__set__)):
+        yield asked
+
+
+def count_marks(exported: Any) -> int:
+    """How many places in the backward pass run the module's own code."""
+    graphs = [each.graph for each in exported.graph_module.modules() if isinstance(each, torch.fx.GraphModule)]
+    return sum(
+        node.target in (ours.hooked.default, ours.own_backward.default) for each in graphs for node in each.nodes
+    )
+
+
 def _apply(usual: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if function is CheckpointFunction:  # Its gradient is that of the code it runs.
         return args[0](*args[2:])
@@ -101,7 +130,7 @@ def _apply(usual: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _register_hook(usual: Any, x: Any, /, hook: Any) -> Any:
     ours.hooked(x, f"the tensor hook {_name_of(hook)}")
-    return usual(hook)
+    return usual(hook) if x.requires_grad else torch.utils.hooks.RemovableHandle(collections.OrderedDict())
 
 
 def _get_data(x: Any) -> Any:

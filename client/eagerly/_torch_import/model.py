@@ -6,7 +6,7 @@ import torch
 
 from eagerly._runtime.backend import Device
 from eagerly._runtime.devices import DeviceLike
-from eagerly._torch_import.autograd import mark_parameter_hooks, watching
+from eagerly._torch_import.autograd import answering_requires_grad, count_marks, mark_parameter_hooks, watching
 from eagerly._torch_import.conversions import to_torch
 from eagerly._torch_import.hidden_state import refusing_hidden_state
 from eagerly._torch_import.program import Program
@@ -32,16 +32,26 @@ class Source(NamedTuple):
                 f"the example arguments are a tuple, as in (x,), not a {type(self.args).__name__}"
             )
         with torch.inference_mode(False), torch.enable_grad():
-            # PyTorch would take a tensor that is given twice to be one input.
-            args, kwargs = torch.utils._pytree.tree_map_only(
-                torch.Tensor,
-                lambda x: x.detach().clone(memory_format=torch.contiguous_format),
-                (self.args, self.kwargs),
-            )
-            with watching(self.module), refusing_hidden_state(self.module):
-                exported = torch.export.export(self.module, args, kwargs, dynamic_shapes=self.dynamic_shapes)
+            exported, asked = self._exported(as_if_tracked=False)
+            # A tape may ask for the gradient of an input, so a hook behind `if x.requires_grad` counts.
+            if asked and count_marks(tracked := self._exported(as_if_tracked=True)[0]) > count_marks(exported):
+                exported = tracked
             mark_parameter_hooks(self.module, exported)
             return Program(self.module, exported)
+
+    def _exported(self, as_if_tracked: bool) -> tuple[Any, bool]:
+        """Also whether the module asked if a tensor requires a gradient, and it did not."""
+        # PyTorch would take a tensor that is given twice to be one input.
+        args, kwargs = torch.utils._pytree.tree_map_only(
+            torch.Tensor, lambda x: x.detach().clone(memory_format=torch.contiguous_format), (self.args, self.kwargs)
+        )
+        with (
+            refusing_hidden_state(self.module, args, kwargs),
+            watching(self.module),
+            answering_requires_grad(as_if_tracked) as asked,
+        ):
+            exported = torch.export.export(self.module, args, kwargs, dynamic_shapes=self.dynamic_shapes)
+        return exported, bool(asked)
 
 
 class Model:
