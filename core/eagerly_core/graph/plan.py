@@ -18,6 +18,7 @@ from eagerly_core.graph.ir import Edge, Function, Node
 from eagerly_core.graph.reuse import reuse_work
 from eagerly_core.graph.schedule import Listed, Plan, Scheduler, as_plan
 from eagerly_core.large_outputs import is_large, within_limit
+from eagerly_core.library.control import function_ops
 from eagerly_core.library.control.identity import const, send_to
 from eagerly_core.library.state.variable_ops import read_variable
 from eagerly_core.ops.registry import Kernel, Op
@@ -95,6 +96,9 @@ class _Compiler(Scheduler):
     def _call(self, node: Node, dying: Sequence[Edge]) -> tuple[Kernel | Listed, Sequence[Edge]]:
         if node.op is CHAIN:
             return self._chain(node, dying), node.inputs
+        if node.functions and self._engine.holds_ndarrays and not self._timed:
+            kernel = function_ops.consuming(ir.kind_of(node), self._plans_of(node), self._runtime)
+            return Listed(kernel, consumes=True), node.inputs
         kernel, arguments = self._kernel(node), list(node.inputs)
         inputs = ir.input_specs(node.op, node.inputs, node.attrs)
         if not node.functions and not _is_settled(node, inputs):
@@ -143,12 +147,14 @@ class _Compiler(Scheduler):
 
         return Listed(run)
 
-    def _kernel(self, node: Node) -> Kernel:
+    def _plans_of(self, node: Node) -> dict[str, Plan]:
         for called in node.functions.values():
             if called not in self._plans:
                 self._plans[called] = _Compiler(called, self._runtime, self._plans, self._timed).plan()
-        plans = {attr: self._plans[called] for attr, called in node.functions.items()}
-        kernel = self._engine.bind(node.op, {**node.attrs, **plans}, self._runtime)
+        return {attr: self._plans[called] for attr, called in node.functions.items()}
+
+    def _kernel(self, node: Node) -> Kernel:
+        kernel = self._engine.bind(node.op, {**node.attrs, **self._plans_of(node)}, self._runtime)
         return _unparked(kernel) if node.op.on_skip else kernel
 
     def _shortcut(self, node: Node, inputs: Sequence[Spec]) -> Kernel | None:

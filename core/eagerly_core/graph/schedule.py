@@ -22,6 +22,8 @@ class Listed(NamedTuple):
     """A kernel that takes its inputs in one list, so that it can tell how many references each has."""
 
     kernel: Callable[[list[Any]], Any]
+    # It empties the list, and the plan lets go of the dying inputs first. So the kernel may write over them.
+    consumes: bool = False
 
 
 # It is inside this package, so that a plan's frame is not taken for the user's.
@@ -86,9 +88,13 @@ class Scheduler(abc.ABC):
         dying = [edge for edge in dict.fromkeys(node.inputs) if self._dies_at(edge, node)]
         kernel, inputs = self._call(node, dying)
         arguments = ", ".join(self._names[edge] for edge in inputs)
+        freed, before = [self._names.pop(edge) for edge in dying], ""
         if isinstance(kernel, Listed):
-            kernel, arguments = kernel.kernel, f"[{arguments}]"
-        freed = [self._names.pop(edge) for edge in dying]
+            arguments = f"[{arguments}]"
+            if kernel.consumes and freed:
+                self._free += freed
+                before, arguments, freed = f"given = {arguments}; del {', '.join(freed)}; ", "given", []
+            kernel = kernel.kernel
         targets = [self._new_local(edge) for edge in node.outputs]
         freed += [
             self._names.pop(edge) for edge in node.outputs if edge not in self._users and edge not in self._outputs
@@ -97,7 +103,7 @@ class Scheduler(abc.ABC):
         assigned = (
             f"{targets[0]} = " if node.op.signature.has_one_output else f"[{', '.join(targets)}] = " * bool(targets)
         )
-        return f"  {assigned}{self._global(kernel)}({arguments})" + f"; del {', '.join(freed)}" * bool(freed)
+        return f"  {before}{assigned}{self._global(kernel)}({arguments})" + f"; del {', '.join(freed)}" * bool(freed)
 
     def _new_local(self, edge: Edge) -> str:
         if not self._free:

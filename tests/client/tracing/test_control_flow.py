@@ -249,3 +249,60 @@ def endlessly_nested():
 def test_misuse_is_named(misuse, complaint):
     with pytest.raises(InvalidArgumentError, match=complaint):
         misuse()
+
+
+addresses = []
+
+
+@eg.register_op("NoteAddress", shape=(), dtype=eg.bool, stateful=True)
+def note_address(x):
+    addresses.append(x.ctypes.data)
+    return np.True_
+
+
+def written(rows, at, h):
+    rows[at] = h
+    return rows
+
+
+def in_a_function(rows, at, h):
+    return eg.function(lambda rows, at, h: written(rows.copy(), at, h))(rows, at, h)
+
+
+def in_a_cond(rows, at, h):
+    return eg.cond(at >= 0, lambda: written(rows.copy(), at, h), lambda: rows)
+
+
+def in_a_loop(rows, at, h):
+    return eg.while_loop(lambda i, _: i <= at, lambda i, rows: (i + 1, written(rows, i, h)), (at, rows))[1]
+
+
+@eg.custom_gradient
+def noting_its_gradient(x):
+    return x, lambda dy: (note_address(dy), dy)[1]
+
+
+@pytest.mark.parametrize("write", [written, in_a_function, in_a_cond, in_a_loop])
+def test_a_loop_writes_its_rows_in_place(write):
+    """A copy would be made while the old array lives, and so at another address."""
+
+    def body(at, h, rows):
+        note_address(rows)
+        return at + 1, h + 1, write(rows, at, h)
+
+    addresses.clear()
+    rows = eg.while_loop(lambda at, *_: at < 20, body, (0, eg.zeros(5000), eg.zeros((20, 5000))))[2]
+    np.testing.assert_array_equal(rows.numpy(), np.arange(20.0)[:, None] * np.ones(5000))
+    assert len(addresses) == 20 and len(set(addresses[1:])) == 1
+
+
+def test_the_gradient_of_a_loop_clears_its_rows_in_place():
+    def total(h):
+        def body(at, h, rows):
+            return at + 1, h * 0.5, written(noting_its_gradient(rows), at, h)
+
+        return eg.sum(eg.while_loop(lambda at, *_: at < 20, body, (0, h, eg.zeros((20, 5000))))[2])
+
+    addresses.clear()
+    np.testing.assert_allclose(eg.function(eg.grad(total))(eg.ones(5000)).numpy(), 2 - 0.5**19, rtol=1e-6)
+    assert len(addresses) == 20 and len(set(addresses)) == 1

@@ -203,6 +203,23 @@ def test_sparse_gradients_stay_sparse_into_out_of_and_through_a_function(device)
         assert_close(gradient, np.array([[1], [0], [2], [0]]) * np.ones(3))
 
 
+@pytest.mark.parametrize("wrap", [eg.function, eg.remat, lambda f: eg.function(lambda rows: eg.function(f)(rows))])
+def test_a_sparse_gradient_through_nested_calls_has_only_its_rows(device, wrap):
+    table = eg.Variable(np.ones((1000, 3)))
+    look_up = wrap(lambda rows: eg.sum(table[rows]))
+
+    @eg.function
+    def gradient(rows):
+        with eg.GradientTape() as tape:
+            loss = look_up(rows) + 2 * look_up(rows + 1)
+        return tape.gradient(loss, table)
+
+    found, expected = gradient(eg.asarray([4, 5])), np.zeros((1000, 3))
+    expected[4:7] = [[1], [3], [2]]
+    assert isinstance(found, eg.IndexedSlices) and found.values.shape == (4, 3)
+    assert_close(found, expected)
+
+
 @dataclasses.dataclass(frozen=True)
 class Layer:
     weight: object

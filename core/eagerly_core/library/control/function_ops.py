@@ -1,7 +1,7 @@
 """The ops that only have a meaning inside a function: calls, conds, loops, and the histories for their gradients."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -39,12 +39,27 @@ def _if(cond: Any, inputs: list[Any], *, then_branch: Any, else_branch: Any, run
 
 def _while(variables: Any, *, cond: Any, body: Any, runtime: Runtime) -> Any:
     _plans(cond, body)
+    return _loop(cond, body, runtime, [*variables])
+
+
+def _loop(cond: Any, body: Any, runtime: Runtime, given: list[Any]) -> Any:
     between_iterations, to_host = runtime.between_iterations, runtime.engine.to_host
-    test, step, variables = cond.consuming, body.consuming, [*variables]
+    test, step, variables = cond.consuming, body.consuming, given[:]
+    given.clear()
     while _is_true(test(variables[:])[0], to_host):
         between_iterations()
         variables = [*step(variables)]
     return variables
+
+
+def consuming(kind: str, plans: Mapping[str, Any], runtime: Runtime) -> Any:
+    """A kernel that takes its inputs in a list and empties it, so that the functions can update an array in place."""
+    if kind == "Call":
+        return plans["f"].consuming
+    if kind == "While":
+        return functools.partial(_loop, plans["cond"], plans["body"], runtime)
+    branches, to_host = (plans["else_branch"].consuming, plans["then_branch"].consuming), runtime.engine.to_host
+    return lambda given: branches[_is_true(given.pop(0), to_host)](given)
 
 
 def _forms(pure: str, stateful: str, arguments: str, attrs: str, kernel: Callable[..., Any]) -> tuple[Op, Op]:

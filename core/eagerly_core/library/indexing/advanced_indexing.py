@@ -67,6 +67,11 @@ def numpy_key(text: str, indices: list[Array]) -> tuple[Any, ...]:
     return filled_key(text, [np.asarray(as_positions(index)) for index in indices])
 
 
+def _is_one_row(indices: list[Array], key: str) -> bool:
+    """As in `ys[i]`, which a loop reads or writes in each turn."""
+    return key == TENSOR and len(indices) == 1 and not indices[0].shape and indices[0].dtype.kind == "i"
+
+
 def _axes_taken(item: Any) -> int:
     if isinstance(item, Spec):
         return item.rank or 0 if item.dtype == dtypes.bool_ else 1
@@ -130,6 +135,8 @@ _MASK = np.array([True, False, True])
     ],
 )
 def index(x: Array, indices: list[Array], *, key: str) -> Any:
+    if _is_one_row(indices, key):
+        return x[int(indices[0]), ...].copy()
     if not any(each.dtype == dtypes.bool_ for each in indices):
         return x[numpy_key(key, indices)]
     with room_to_index(x, indices, key, copies=1):
@@ -194,6 +201,9 @@ def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
 )
 def index_update(x: Array, value: Array, indices: list[Array], *, key: str, out: Array | None = None) -> Array:
     result = writable(x, out)
+    if _is_one_row(indices, key):
+        result[int(indices[0]), ...] = value
+        return result
     with room_to_index(x, indices, key, copies=0):
         result[numpy_key(key, indices)] = value
     return result
