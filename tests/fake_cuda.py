@@ -16,7 +16,7 @@ from torch.cuda import jiterator
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 import fake_kernels
-from gpu_counts import COUNTS
+from gpu_counts import COUNTS, count_wait
 
 aten = torch.ops.aten
 TOTAL_BYTES = 1 << 34
@@ -54,7 +54,7 @@ class Event:
     def synchronize(self):
         with _lock:
             _refuse_in_capture("waiting")
-            COUNTS["waits"] += 1
+            count_wait()
             _merge(_host, self.clock)
             for entry in [each for each in _landing if _host.get(each[0], 0) >= each[1]]:
                 _landing[:] = [each for each in _landing if each is not entry]
@@ -191,7 +191,8 @@ def _between_host_and_device(target, source, non_blocking=False):
     stream = _current(on_device.device)
     on_device.block.use(stream, tick := stream.advance(), on_device is target)
     compute = _card(stream.device).stream
-    COUNTS["overlapped"] += stream.clock.get(compute, 0) < compute.clock.get(compute, 0)
+    is_early = stream.clock.get(compute, 0) < compute.clock.get(compute, 0)  # It need not wait for all kernels.
+    COUNTS["early_uploads" if on_device is target else "early_downloads"] += is_early
     if on_device is target:
         target.inner.copy_(source)
     else:

@@ -13,22 +13,22 @@ import fake_cuda
 from eagerly_core.engines import ENGINES
 from eagerly_core.torch_engine.cpu import TorchEngine
 from eagerly_core.torch_engine.gpu import GpuEngine
-from gpu_counts import COUNTS, IS_REAL
+from gpu_counts import COUNTS, IS_REAL, count_wait
 
 
-def _count(owner, method, kind):
+def _before(owner, method, count):
     usual = getattr(owner, method)
-    setattr(owner, method, lambda *args, **keywords: COUNTS.update([kind]) or usual(*args, **keywords))
+    setattr(owner, method, lambda *args, **keywords: count() or usual(*args, **keywords))
 
 
 def _real_devices():
     assert torch.cuda.device_count(), "torch sees no GPU"
-    _count(torch.cuda.Event, "synchronize", "waits")
-    _count(torch.cuda.CUDAGraph, "capture_begin", "captures")
-    _count(torch.cuda.CUDAGraph, "replay", "replays")
+    _before(torch.cuda.Event, "synchronize", count_wait)
+    _before(torch.cuda.CUDAGraph, "capture_begin", lambda: COUNTS.update(captures=1))
+    _before(torch.cuda.CUDAGraph, "replay", lambda: COUNTS.update(replays=1))
     torch.cuda.set_sync_debug_mode("warn")
     warnings.filterwarnings("always", "called a synchronizing")
-    warnings.showwarning = lambda message, *_: COUNTS.update(["waits"] * ("called a synchronizing" in str(message)))
+    warnings.showwarning = lambda message, *_: "called a synchronizing" in str(message) and count_wait()
     return [torch.device("cuda", index % torch.cuda.device_count()) for index in range(2)]
 
 

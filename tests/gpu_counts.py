@@ -3,16 +3,22 @@
 import collections
 import os
 import shutil
+import threading
 
 import numpy as np
 import pytest
 
 import eagerly as eg
 
-KINDS = ("waits", "replays", "captures", "kernels", "allocated", "overlapped")
+KINDS = ("waits", "waits_aside", "replays", "captures", "kernels", "allocated", "early_uploads", "early_downloads")
 COUNTS = collections.Counter()
 IS_REAL = bool(os.environ.get("REAL_GPUS"))
 needs_compiler = pytest.mark.skipif(not (IS_REAL or shutil.which("c++")), reason="the fake GPUs need a C++ compiler")
+
+
+def count_wait():
+    """Those of the threads that exchange gradients are apart, since no kernel is held up by them."""
+    COUNTS["waits_aside" if threading.current_thread().name.startswith("eagerly-exchange") else "waits"] += 1
 
 
 @eg.register_op("GpuCounts", shape=lambda _: (len(KINDS),), dtype=eg.int64, stateful=True)

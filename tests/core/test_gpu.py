@@ -1,5 +1,6 @@
 """What a GPU waits for, copies and replays. The GPUs are real only under `make test-gpu`."""
 
+import functools
 import json
 import subprocess
 import sys
@@ -379,10 +380,48 @@ def test_large_copies_arrive_whole_in_any_layout(gpu, dtype):
 def test_large_copies_do_not_queue_behind_unrelated_kernels(gpu):
     early = eg.asarray(normal(300, 300), device=GPU) + 1
     eg.exp(early)
-    assert counts(early.numpy)["overlapped"] == 1
+    assert counts(early.numpy)["early_downloads"] == 1
     eg.exp(early)
     done = counts(lambda: eg.asarray(normal(300, 300), device=GPU))
-    assert (done["overlapped"], done["waits"]) == (1, 0)
+    assert (done["early_uploads"], done["waits"]) == (1, 0)
+
+
+def test_gradients_leave_a_gpu_while_its_backward_pass_goes_on():
+    def run(x, weights):
+        def loss(weights):
+            return eg.sum(functools.reduce(lambda h, pair: eg.tanh(h @ pair[0] + pair[1]), weights, x))
+
+        return [each for pair in eg.grad(loss)(weights) for each in pair]
+
+    x, weights = normal(4, 1024), [[normal(1024, 1024, seed=at) / 32, normal(1024, seed=at)] for at in range(4)]
+    with eg.LocalCluster(2, PLUGINS, engine="gpus") as cluster, eg.connect(cluster):
+        replicas, found = eg.ParallelDevice([f"{task}/device:GPU:0" for task in TASKS[:2]]), []
+        step = eg.function(lambda x, weights: eg.collectives.all_reduce(run(x, weights)))
+        given = replicas.shard(x), [list(map(replicas.replicate, pair)) for pair in weights]
+        with eg.device(replicas):
+            step(*given)
+            done = counts(lambda: found.extend(step(*given)))
+        assert done["waits_aside"] == 4  # One for each matrix.
+        for y, wanted in zip(found, run(eg.asarray(x), [list(map(eg.asarray, each)) for each in weights]), strict=True):
+            np.testing.assert_allclose(replicas.unpack(y)[1], wanted, atol=1e-4)
+
+
+def test_a_loop_writes_its_rows_in_place_and_leaves_its_argument_alone(gpu):
+    @eg.function
+    def run(ys, x):
+        def body(at, ys, h):
+            ys[at] = h = eg.tanh(x[at] + h)
+            return at + 1, ys, h
+
+        return eg.sum(eg.sin(eg.while_loop(lambda at, *_: at < 50, body, (0, eg.asarray(ys, copy=True), x[0]))[1]))
+
+    given = [eg.asarray(normal(50, 100, seed=seed), device=GPU) for seed in (0, 1)]
+    slope = eg.grad(lambda x: run(given[0], x))
+    assert counts(lambda: run(*given))["allocated"] < 10 * 50 * 100 * 4
+    found = [slope(given[1]) for _ in range(4)]
+    wanted = eg.grad(lambda x: run(eg.asarray(normal(50, 100)), x))(eg.asarray(normal(50, 100, seed=1)))
+    np.testing.assert_allclose([each.numpy() for each in found], [wanted.numpy()] * 4, atol=1e-5)
+    np.testing.assert_array_equal(given[0], normal(50, 100))
 
 
 def test_a_full_gpu_drops_its_graphs_and_training_goes_on(monkeypatch):

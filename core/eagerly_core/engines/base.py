@@ -86,6 +86,10 @@ class Engine(abc.ABC):
         """Whether the op's kernel takes, after its inputs, an array to write to, which may be one of those inputs."""
         return False
 
+    def may_overwrite(self, inputs: list[Any]) -> bool:
+        """Whether an `in_place` op may take its first input as `out=`, if only the list and a plan hold that."""
+        return False
+
     def specialize(self, op: Any, inputs: Sequence[Spec], output: Spec, attrs: Any, may_view: bool) -> Kernel | None:
         """A faster kernel for a node whose sizes are all known, or None. It takes the inputs that are not static.
 

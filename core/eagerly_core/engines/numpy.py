@@ -7,6 +7,7 @@ import numpy as np
 
 from eagerly_core.dtypes import Array
 from eagerly_core.engines.base import Engine, Kernel
+from eagerly_core.engines.chains import is_sole
 from eagerly_core.specs import LARGE, Spec
 
 
@@ -29,6 +30,9 @@ class NumPyEngine(Engine):
 
     def overwrites(self, op: Any) -> bool:
         return isinstance(op.kernel, np.ufunc)
+
+    def may_overwrite(self, inputs: list[Any]) -> bool:
+        return is_sole(inputs, 0)
 
     def specialize(self, op: Any, inputs: Sequence[Spec], output: Spec, attrs: Any, may_view: bool) -> Kernel | None:
         kernel: Kernel | None = op.view_rule(inputs, output, attrs) if may_view and op.view_rule else None

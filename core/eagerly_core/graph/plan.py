@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from eagerly_core import dtypes
-from eagerly_core.engines.chains import Chain, Link, is_sole
+from eagerly_core.engines.chains import Chain, Link
 from eagerly_core.errors import as_error
 from eagerly_core.graph import ir
 from eagerly_core.graph.fusion import CHAIN, fuse
@@ -122,8 +122,8 @@ class _Compiler(Scheduler):
                 describe(inputs),
                 self._runtime,
             )
-        elif node.op.in_place and self._engine.holds_ndarrays and node.inputs[0] in dying and _is_settled(node, inputs):
-            return _in_place(self._kernel(node), kernel), arguments
+        elif node.op.in_place and node.inputs[0] in dying and _is_settled(node, inputs):
+            return _in_place(self._kernel(node), kernel, self._engine.may_overwrite), arguments
         return kernel, arguments
 
     def _chain(self, node: Node, dying: Sequence[Edge]) -> Listed:
@@ -200,8 +200,8 @@ def _with_out_last(kernel: Kernel, x: Any, y: Any, out: Any) -> Any:
     return kernel(x, y, out=out)
 
 
-def _in_place(bare: Kernel, limited: Kernel) -> Listed:
-    return Listed(lambda inputs: bare(*inputs, out=inputs[0]) if is_sole(inputs, 0) else limited(*inputs))
+def _in_place(bare: Kernel, limited: Kernel, may_overwrite: Callable[[list[Any]], bool]) -> Listed:
+    return Listed(lambda inputs: bare(*inputs, out=inputs[0]) if may_overwrite(inputs) else limited(*inputs))
 
 
 def _is_settled(node: Node, inputs: Sequence[Spec]) -> bool:

@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from eagerly_core.library.arranging.slicing import MASKS, decode_key
 from eagerly_core.ops.shape_rules import normalize_axes
-from eagerly_core.torch_engine.table import Attrs, kernel
+from eagerly_core.torch_engine.table import Attrs, kernel, writable
 from eagerly_core.torch_engine.tensors import Tensor
 
 kernel("Reshape")(lambda attrs, x, shape: x.reshape(shape))
@@ -55,4 +55,4 @@ def _written(attrs: Attrs, whole: Tensor, *inputs: Any) -> Tensor:
 
 
 kernel("StridedSliceGrad")(lambda attrs, shape, *inputs: _written(attrs, inputs[3].new_zeros(shape), *inputs))
-kernel("TensorStridedSliceUpdate")(lambda attrs, x, *inputs: _written(attrs, x.clone(), *inputs))
+kernel("TensorStridedSliceUpdate")(lambda attrs, x, *inputs: _written(attrs, writable(attrs, x), *inputs))

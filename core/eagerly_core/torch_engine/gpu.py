@@ -12,11 +12,12 @@ from eagerly_core.dtypes import Array
 from eagerly_core.engines.base import Engine, Kernel
 from eagerly_core.timeline import Label, describe
 from eagerly_core.torch_engine import arithmetic, arranging, gpu_attention, gpu_indexing, images, layers  # noqa: F401
-from eagerly_core.torch_engine.gpu_array import MOST_INDICES, GpuArray, GpuMemory, stays_on_host
+from eagerly_core.torch_engine.gpu_array import MOST_INDICES, GpuArray, GpuMemory, is_sole, stays_on_host
+from eagerly_core.torch_engine.gpu_exchanges import BEGIN, begin
 from eagerly_core.torch_engine.gpu_graphs import with_graphs
 from eagerly_core.torch_engine.gpu_random import KEYED
 from eagerly_core.torch_engine.gpu_recording import NOW, NotRecordableError
-from eagerly_core.torch_engine.table import ARRAY_KERNELS, KERNELS, static_inputs
+from eagerly_core.torch_engine.table import ARRAY_KERNELS, IN_PLACE, KERNELS, static_inputs
 from eagerly_core.torch_engine.tensors import TORCH_DTYPES
 from eagerly_core.variables import VariableHandle
 
@@ -48,6 +49,9 @@ class GpuEngine(Engine):
     def to_host(self, array: Any) -> Array:
         return array.load() if type(array) is GpuArray else array
 
+    def may_overwrite(self, inputs: list[Any]) -> bool:
+        return type(inputs[0]) is GpuArray and is_sole(inputs)
+
     def limit_memory(self, nbytes: int) -> None:
         self.memory.limit = nbytes
 
@@ -67,17 +71,20 @@ class GpuEngine(Engine):
         on_host = super().bind(op, attrs, runtime)
         if op.any_engine:
             return on_host
+        if op.name == BEGIN:
+            return functools.partial(begin, op, attrs, runtime)
         if op.shape_only and op.name not in KERNELS:
             return lambda *inputs: on_host(*map(_hollow, inputs))
         on_gpu, trip = self._kernel(op, attrs), Label("copy", f"{op.name} on the host")
         counts, with_room = _only_counts(op, attrs), self.memory.with_room
+        in_place: Any = self._kernel(op, {**attrs, IN_PLACE: True}) if op.in_place else None
 
-        def run(*inputs: Any) -> Any:
+        def run(*inputs: Any, out: Any = None) -> Any:
             if (recording := NOW.recording) is not None:
                 recording.count_op()
             if counts and self._is_small_on_host(op, attrs, inputs):
                 return on_host(*inputs)
-            if on_gpu is not None and (result := with_room(on_gpu, inputs)) is not None:
+            if on_gpu is not None and (result := with_room(on_gpu if out is None else in_place, inputs)) is not None:
                 return result
             if recording is not None:
                 raise NotRecordableError(f"{op.name} needs the host")

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from eagerly_core import dtypes
 from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import ResourceExhaustedError
 from eagerly_core.specs import LARGE
-from eagerly_core.torch_engine.gpu_recording import NOW, content_of
+from eagerly_core.torch_engine.gpu_recording import NOW, content_of, storage_of
 from eagerly_core.torch_engine.gpu_streams import Streams
 from eagerly_core.torch_engine.tensors import NUMPY_DTYPES, Tensor
 from eagerly_core.variables import Storage
@@ -153,3 +154,22 @@ class GpuMemory:
                 self._large.discard(array)
                 self._spilled.add(storage)
         return bool(idle)
+
+
+def _holders(values: list[GpuArray]) -> tuple[int, ...]:
+    """The references to the first array, to its tensor and to its memory. A graph's own buffer is not counted."""
+    if (tensor := values[0].content[0]) is None or not tensor.is_contiguous():
+        return ()
+    address = storage_of(tensor)
+    views = torch._C._storage_Use_Count(address) - (NOW.recording is not None and address in NOW.recording.buffers)
+    return sys.getrefcount(values[0]), sys.getrefcount(tensor), views
+
+
+# Measured, because interpreters and releases of torch differ in how many references the asking itself takes.
+_PROBE = GpuArray(GpuMemory("cpu"), torch.empty(1))
+_SOLE = _holders([_PROBE])
+
+
+def is_sole(values: list[GpuArray]) -> bool:
+    """Whether only the list and one other place hold its first array, and nothing shares that one's memory."""
+    return _holders(values) == _SOLE

@@ -16,7 +16,7 @@ from eagerly_core.library.indexing.advanced_indexing import filled_key
 from eagerly_core.torch_engine.gpu_array import MOST_INDICES, GpuArray, GpuMemory
 from eagerly_core.torch_engine.gpu_recording import NOW
 from eagerly_core.torch_engine.layers import cross_entropy
-from eagerly_core.torch_engine.table import Attrs, array_kernel
+from eagerly_core.torch_engine.table import Attrs, array_kernel, writable
 from eagerly_core.torch_engine.tensors import TORCH_DTYPES, Tensor
 
 
@@ -97,7 +97,7 @@ def _index_update(memory: GpuMemory, attrs: Attrs, x: GpuArray, value: GpuArray,
     """Only for one row, since a GPU would write repeated ones in any order."""
     if len(indices) != 1 or indices[0].shape or (row := _rows(attrs, x.shape, indices)) is None:
         return None
-    return x.tensor().index_copy(0, row.long()[None], value.tensor().expand(1, *x.shape[1:]))
+    return writable(attrs, x.tensor()).index_copy_(0, row.long()[None], value.tensor().expand(1, *x.shape[1:]))
 
 
 @array_kernel("ScatterNd")
@@ -107,6 +107,8 @@ def _scatter(memory: GpuMemory, attrs: Attrs, indices: GpuArray, terms: GpuArray
 
 @array_kernel("TensorScatterAdd")
 def _scatter_add(memory: GpuMemory, attrs: Attrs, x: GpuArray, indices: GpuArray, terms: GpuArray) -> Tensor:
+    if indices.shape == (1, 1) and (row := _coordinates(indices, x.shape)) is not None:  # As in a loop's gradient.
+        return writable(attrs, x.tensor()).index_add_(0, row, terms.tensor())
     added = _scatter(memory, attrs, indices, terms, x.shape)
     return None if added is None else added.add_(x.tensor())
 

@@ -7,18 +7,15 @@ is full, so it allocates all that it needs before its first write.
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from eagerly_core import dtypes
 from eagerly_core.specs import Spec
-from eagerly_core.torch_engine.gpu_array import GpuArray, GpuMemory
+from eagerly_core.torch_engine.gpu_array import GpuArray, GpuMemory, is_sole
 from eagerly_core.torch_engine.gpu_indexing import checked, take
-from eagerly_core.torch_engine.gpu_recording import NOW, storage_of
 from eagerly_core.torch_engine.table import Attrs, array_kernel
 from eagerly_core.torch_engine.tensors import Tensor
 from eagerly_core.variables import VariableHandle
@@ -38,22 +35,9 @@ def value_of(memory: GpuMemory, variable: VariableHandle) -> GpuArray | None:
     return value if Spec(value.dtype, value.shape) == variable.held else None
 
 
-def _holders(storage: Any) -> tuple[Tensor, tuple[int, ...]]:
-    """The tensor, and the references to its array, to itself and to its memory. A graph's own buffer is not counted."""
-    tensor = storage.spilled.tensor()
-    address = storage_of(tensor)
-    views = torch._C._storage_Use_Count(address) - (NOW.recording is not None and address in NOW.recording.buffers)
-    return tensor, (sys.getrefcount(storage.spilled), sys.getrefcount(tensor), views)
-
-
-# Measured, because interpreters and releases of torch differ in how many references the asking itself takes.
-_ONLY_OURS = _holders(SimpleNamespace(spilled=GpuArray(GpuMemory("cpu"), torch.empty(1))))[1]
-
-
 def _writable(variable: VariableHandle) -> Tensor:
-    tensor, holders = _holders(variable.storage)
-    is_sole = holders == _ONLY_OURS and tensor.is_contiguous()
-    return tensor if is_sole else tensor.clone(memory_format=torch.contiguous_format)
+    values: list[Any] = [variable.storage.spilled]
+    return values[0].tensor() if is_sole(values) else values[0].tensor().clone(memory_format=torch.contiguous_format)
 
 
 def _update(memory: GpuMemory, variables: Sequence[VariableHandle], write: Callable[..., object]) -> tuple[()] | None:

@@ -19,6 +19,8 @@ from eagerly_core.ops.registry import Kernel, Op
 Attrs: TypeAlias = Mapping[str, Any]
 KERNELS: dict[str, Kernel] = {}
 ARRAY_KERNELS: dict[str, Kernel] = {}
+# An attr that only kernels see. An `in_place` op may then write to its first input, once it needs no more memory.
+IN_PLACE = "_in_place"
 _NARROW = (torch.float16, torch.bfloat16)
 
 
@@ -40,6 +42,10 @@ def elementwise(source: str) -> Kernel:
     """
     build = functools.cache(lambda: jiterator._create_jit_fn(source))
     return lambda *tensors: build()(*tensors)
+
+
+def writable(attrs: Attrs, x: Any) -> Any:
+    return x if IN_PLACE in attrs else x.clone(memory_format=torch.contiguous_format)
 
 
 def static_inputs(op: Op, attrs: Attrs) -> list[bool]:

@@ -221,7 +221,9 @@ class PeerRuntime(Runtime):
         if not self._peers:
             return super().in_background(work)
         if self._begun is None:
-            self._begun = Deferred() if self._shares_memory_with_peers() else Background(self._abort)
+            # Where GPUs compute, the cores are free for threads.
+            defers = self._shares_memory_with_peers() and not self.engine.gpus()
+            self._begun = Deferred() if defers else Background(self._abort)
         run = functools.partial(work, self)
         return self._begun.add(run if self.timeline is None else self.timeline.carried_over(run))
 
