@@ -185,6 +185,7 @@ def test_a_wrong_index_gives_the_usual_error_and_changes_no_variable(gpu, compil
             batch[which][1, 2] = 11
             with pytest.raises(InvalidArgumentError, match="11 is out of"):
                 training.step(batch).item()
+        training.step()
         batch = training.batch()
         batch[0][0, 0] = -2
         training.step(batch)
@@ -327,6 +328,14 @@ def test_updates_leave_reads_and_their_views_alone(gpu, optimizer, dtype):
 
     tolerance = {2: 5e-2, 4: 1e-6, 8: 1e-13}[np.dtype(dtype).itemsize]
     np.testing.assert_allclose(history(GPU), history(LOCAL), atol=tolerance)
+
+
+def test_an_update_leaves_alone_the_tensor_whose_row_was_assigned(gpu):
+    x, v = eg.asarray(normal(3, 40), device=GPU), eg.Variable(normal(40), device=GPU)
+    v.assign(x[1])
+    v.assign_add(eg.ones(40, dtype=eg.float32, device=GPU))
+    np.testing.assert_array_equal(v, normal(3, 40)[1] + 1)
+    np.testing.assert_array_equal(x, normal(3, 40))
 
 
 @only_fake
