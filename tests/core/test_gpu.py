@@ -54,7 +54,7 @@ def transformer(p, seed, tokens, labels):
 
 
 def resnet(p, seed, images, labels):
-    x = eg.nn.max_pool2d(eg.nn.relu(eg.nn.conv2d(images, p["stem"], padding="same")))
+    x = eg.nn.max_pool2d(eg.nn.relu(eg.nn.conv2d(images, p["stem"], padding="same")), 3, 2, "same")
     y = eg.nn.batch_norm(eg.nn.conv2d(x, p["block"], padding="same"), p["scale"], mean=p["mean"], variance=p["spread"])
     return eg.mean(eg.nn.cross_entropy(eg.mean(eg.nn.relu(x + y), axis=(1, 2)) @ p["head"], labels))
 
@@ -367,6 +367,20 @@ def test_attention_never_holds_all_its_weights(gpu):
     for mask in (None, np.arange(512) < 500):
         done = counts(lambda mask=mask: eg.grad(lambda x: eg.sum(eg.nn.attention(x, x, x, mask=mask)))(x))
         assert 0 < done["allocated"] < 512 * 512 * 4
+
+
+@pytest.mark.parametrize(
+    "attrs",
+    [
+        {"ksize": (1, 4, 2, 1), "strides": (1, 1, 1, 1), "padding": "SAME"},
+        {"ksize": (1, 1, 3, 4), "strides": (1, 1, 2, 1), "padding": "SAME", "data_format": "NCHW"},
+    ],
+)
+def test_max_pooling_with_uneven_padding_stays_on_a_gpu(gpu, attrs):
+    run, found = eg.value_and_grad(lambda x: eg.sum(eg.sin(eg.raw_ops.MaxPool(x, **attrs)))), []
+    assert counts(lambda: found.extend(run(eg.asarray(normal(2, 6, 8, 5) - 3, device=GPU))))["waits"] == 0
+    for y, wanted in zip(found, run(eg.asarray(normal(2, 6, 8, 5) - 3)), strict=True):
+        np.testing.assert_allclose(y, wanted, 1e-5, 1e-5)
 
 
 def test_layer_norm_keeps_a_small_spread_around_a_large_mean(gpu):

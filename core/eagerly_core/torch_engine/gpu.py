@@ -11,7 +11,16 @@ from eagerly_core import dtypes
 from eagerly_core.dtypes import Array
 from eagerly_core.engines.base import Engine, Kernel
 from eagerly_core.timeline import Label, describe
-from eagerly_core.torch_engine import arithmetic, arranging, gpu_attention, gpu_indexing, images, layers  # noqa: F401
+from eagerly_core.torch_engine import (  # noqa: F401
+    arithmetic,
+    arranging,
+    gpu_attention,
+    gpu_indexing,
+    gpu_pooling,
+    gpu_variables,
+    images,
+    layers,
+)
 from eagerly_core.torch_engine.gpu_array import MOST_INDICES, GpuArray, GpuMemory, is_sole, stays_on_host
 from eagerly_core.torch_engine.gpu_exchanges import BEGIN, begin
 from eagerly_core.torch_engine.gpu_graphs import with_graphs
