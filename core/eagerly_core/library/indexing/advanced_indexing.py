@@ -110,6 +110,8 @@ def room_to_index(x: Array, indices: list[Array], key: str, copies: float) -> Ab
     """For so many copies of the part that the key picks, and for the positions that NumPy makes of masks."""
     if x.nbytes < LARGE and all(8 * each.size < LARGE for each in indices):
         return room(0)
+    if not copies and all(each.dtype != dtypes.bool_ for each in indices):
+        return room(0)
     specs = list(map(spec_of, indices))
     sizes = _indexed_shape(x.shape, specs, key) or ()
     masks = [(each, np.count_nonzero(each)) for each in indices if each.dtype == dtypes.bool_]
