@@ -49,13 +49,25 @@ def measure(nodes):
     return tracing[0], first - tracing[0] - again, again
 
 
+def first_adam_step(ctx, count):
+    """Seconds for the first call of a traced step over this many variables, until the worker has run it."""
+    with eg.device(WORKERS[0]):
+        variables, gradients = [eg.Variable(eg.ones(8)) for _ in range(count)], [eg.ones(8) for _ in range(count)]
+    step = eg.function(eg.optim.Adam(variables).apply)
+    ctx.sync()
+    return timed(lambda: (step(gradients), ctx.sync()))
+
+
 def main():
-    with eg.LocalCluster(workers=2) as cluster, eg.connect(cluster):
+    with eg.LocalCluster(workers=2) as cluster, eg.connect(cluster) as ctx:
         measure(200)
         print(f"{'nodes':>7} {'trace':>10} {'register':>10} {'call':>10}   microseconds for each node")
         for nodes in SIZES:
             best = map(min, zip(*(measure(nodes) for _ in range(REPEATS)), strict=True))
             print(f"{nodes:7,}", *(f"{seconds / nodes * 1e6:10.2f}" for seconds in best))
+        # Each count differs, so that the worker does not have the function already.
+        seconds = min(first_adam_step(ctx, 1_000 + more) for more in range(REPEATS))
+        print(f"The first Adam step over 1,000 variables takes {seconds:.2f} s")
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import pytest
 
 import eagerly as eg
 from eagerly import errors
+from faults import cutting
 from support import PLUGINS, ROOT, T0, T1, TASKS, serving
 
 WIDTH, LAYERS = 384, 6  # Two weights fill a bucket.
@@ -221,3 +222,16 @@ def test_a_member_may_have_arrays_that_numpy_cannot_read():
         step, read = training(ctx.tasks("worker"), "nest")
         step()
         np.testing.assert_allclose(read(), after_a_step(WEIGHTS), atol=1e-5)
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+def test_buckets_outlive_broken_connections(transport):
+    run = eg.function(lambda x: eg.collectives.all_reduce([eg.sort(x * scale) for scale in (1, 2, 4, 8)]))
+    with eg.LocalCluster(workers=3) as cluster, eg.connect(cluster, transport=transport) as ctx:
+        replicas = eg.ParallelDevice(ctx.tasks("worker"))
+        x, expected = replicas.shard(ROWS), np.sort(ROWS).sum(0)
+        with cutting(list(cluster.pids.values()), lambda: 0.2) as cuts:
+            while len(cuts) < 8:
+                for scale, total in zip((1, 2, 4, 8), on(replicas, run, x), strict=True):
+                    np.testing.assert_allclose(replicas.unpack(total)[1].numpy()[0], scale * expected, atol=1e-4)
+        assert sum(cuts)
