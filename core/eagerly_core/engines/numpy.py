@@ -29,7 +29,7 @@ class NumPyEngine(Engine):
         return runtime.allocate(output.shape, output.dtype) if takes_out else None
 
     def overwrites(self, op: Any) -> bool:
-        return isinstance(op.kernel, np.ufunc)
+        return bool(op.overwrites)
 
     def may_overwrite(self, inputs: list[Any]) -> bool:
         return is_sole(inputs, 0)

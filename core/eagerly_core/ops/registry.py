@@ -121,6 +121,7 @@ class Op:
     | `writes` | It changes the variables among its inputs |
     | `differentiable` | If False, gradients stop here. If True but it has no gradient, they raise. |
     | `fresh` | Its output never shares memory with an input, and it keeps none. True of every ufunc. |
+    | `overwrites` | Its elementwise kernel's `out`, which follows the inputs, may be any of them. True of every ufunc. |
     | `in_place` | Its kernel's `out` may be its first input, and then it writes only the elements that change |
     | `view` | Its output is its first input's elements, in the same memory where possible |
     | `copies` | Its output equals its first input whenever their dtypes are equal |
@@ -156,6 +157,7 @@ class Op:
         writes: bool = False,
         differentiable: bool = True,
         fresh: bool = False,
+        overwrites: bool = False,
         in_place: bool = False,
         view: bool = False,
         copies: bool = False,
@@ -180,7 +182,8 @@ class Op:
         self.stateful = stateful or writes or split is not None
         self.writes = writes
         self.differentiable, self.samples, self.split, self.on_skip = differentiable, samples, split, on_skip
-        self.fresh, self.view, self.shape_only = fresh or isinstance(kernel, np.ufunc), view, shape_only
+        self.overwrites = overwrites or isinstance(kernel, np.ufunc)
+        self.fresh, self.view, self.shape_only = fresh or self.overwrites, view, shape_only
         self.copies, self.keeps_elements, self.neutral, self.in_place = copies, keeps_elements, neutral, in_place
         self.any_engine, self.replica_attr, self.joins_clients = any_engine, replica_attr, joins_clients
         self.scratch, self.axes, self.start_attr, self._label = scratch, axes, start_attr, label

@@ -21,7 +21,7 @@ _LARGEST_OFFSET = 32
 # Softmax and norms add a row in a few running totals, which lose digits if it is longer.
 _LONGEST_ROW = 1024
 # From here on, a filter's gradient is faster as BLAS's product.
-_MANY_CHANNELS = 64
+_MANY_CHANNELS = 32
 
 
 def _on_short_rows(kernel: Kernel) -> Kernel:

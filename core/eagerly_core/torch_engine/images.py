@@ -1,5 +1,6 @@
 """Convolution and pooling of images. Torch sees channels first, over memory that has them last."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,33 +45,45 @@ class _Convolution:
 
     def backward(self, dy: Tensor, x: Tensor, w: Tensor, which: int) -> Tensor:
         wanted = [which == 0, which == 1, False]
-        return _aten.convolution_backward(dy, self.padded(x), w, None, *self.settings, wanted)[which]
+        return _aten.convolution_backward.default(dy, self.padded(x), w, None, *self.settings, wanted)[which]
+
+
+def _convolution(attrs: Attrs, images: Sequence[int], filters: Sequence[int]) -> _Convolution:
+    return _known_convolution(tuple(attrs.items()), tuple(images), tuple(filters))
+
+
+@functools.lru_cache(maxsize=1024)
+def _known_convolution(attrs: tuple[Any, ...], images: tuple[int, ...], filters: tuple[int, ...]) -> _Convolution:
+    return _Convolution(dict(attrs), images, filters)
+
+
+def _unset(shape: list[int], like: Tensor) -> Tensor:
+    """For a kernel that reads only the shape and the layout."""
+    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last)
 
 
 def _unset_images(attrs: Attrs, sizes: list[int], like: Tensor) -> Tensor:
-    """For a kernel that reads only the shape and the layout."""
-    batch, *rest = sizes
-    shape = [batch, rest[2], *rest[:2]] if attrs["data_format"] == "NHWC" else sizes
-    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last)
+    return _unset([sizes[0], sizes[3], *sizes[1:3]] if attrs["data_format"] == "NHWC" else sizes, like)
 
 
 @kernel("Conv2D")
 def _convolve(attrs: Attrs, x: Tensor, w: Tensor) -> Tensor:
-    how = _Convolution(attrs, x.shape, w.shape)
+    how = _convolution(attrs, x.shape, w.shape)
     return _result(attrs, torch.convolution(how.padded(_images(attrs, x)), _filters(w), None, *how.settings))
 
 
 @kernel("Conv2DBackpropInput")
 def _to_images(attrs: Attrs, sizes: list[int], w: Tensor, dy: Tensor) -> Tensor:
-    how = _Convolution(attrs, sizes, w.shape)
+    how = _convolution(attrs, sizes, w.shape)
     dx = how.backward(_images(attrs, dy), _unset_images(attrs, sizes, dy), _filters(w), 0)
     return _result(attrs, how.cropped(dx))
 
 
 @kernel("Conv2DBackpropFilter")
 def _to_filter(attrs: Attrs, x: Tensor, sizes: list[int], dy: Tensor) -> Tensor:
-    how = _Convolution(attrs, x.shape, sizes)
-    dw = how.backward(_images(attrs, dy), _images(attrs, x), _filters(x.new_empty(sizes)), 1)
+    how = _convolution(attrs, x.shape, sizes)
+    unset = _unset([sizes[3], sizes[2], *sizes[:2]], x)
+    dw = how.backward(_images(attrs, dy), _images(attrs, x), unset, 1)
     return dw.permute(2, 3, 1, 0).contiguous()
 
 

@@ -33,6 +33,7 @@ def _activation(
     curvature: Callable[[OpBuilder, Any], Any] | None = None,
     reads: str = "features",
     attrs: str = "T: {float}",
+    overwrites: bool = False,
     **sampled: float,
 ) -> None:
     """Registers `name` and `nameGrad`, whose kernel `backward` multiplies a gradient by the slope.
@@ -52,6 +53,7 @@ def _activation(
         "features: T -> activations: T",
         attrs,
         axes=ELEMENTWISE,
+        overwrites=overwrites,
         scratch=scratch.elementwise(kernel),
         shape=same_shape,
         samples=lambda: [Sample(4 * noise(2, 3), expect=np.vectorize(scalar), **sampled)],
@@ -61,6 +63,7 @@ def _activation(
         f"gradients: T, {reads}: T -> backprops: T",
         attrs,
         axes=ELEMENTWISE,
+        overwrites=overwrites,
         scratch=scratch.elementwise(backward),
         shape=_both,
         samples=backward_samples,
@@ -81,10 +84,10 @@ def _activation(
         ]
 
 
-def _relu(x: Array) -> Any:
+def _relu(x: Array, out: Array | None = None) -> Any:
     # NumPy vectorises the maximum of two arrays, but not that of an array and a scalar.
     zeros = np.zeros(x.shape, x.dtype)
-    return np.maximum(x, zeros, out=zeros)
+    return np.maximum(x, zeros, out=zeros if out is None else out)
 
 
 def _logistic(x: Array) -> Any:
@@ -98,8 +101,9 @@ def _where_negative(f: OpBuilder, y: Any) -> Any:
 _activation(
     "Relu",
     _relu,
-    lambda dy, x: dy * (x > 0),
+    lambda dy, x, out=None: np.multiply(dy, x > 0, out),
     scalar=lambda x: max(x, 0.0),
+    overwrites=True,
     attrs="T: {real}",
 )
 _activation(
