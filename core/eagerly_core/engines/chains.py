@@ -6,7 +6,7 @@ The values between the ops then stay in the cache, and no fresh pages are needed
 import itertools
 import math
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,15 +71,15 @@ class Chain:
         missing = {slot: spec for slot, spec in self._kept.items() if slot not in outs}
         with runtime.host.claim(sum(spec.nbytes or 0 for spec in missing.values())):
             outs |= {slot: runtime.allocate(self._shape, spec.dtype) for slot, spec in missing.items()}
-            stretched = [x if not x.ndim or x.shape == self._shape else np.broadcast_to(x, self._shape) for x in inputs]
             tiles = list(tiles_of(self._shape, inputs, self._elements))
-            runtime.host.in_parallel(lambda some: self._run_tiles(some, stretched, outs), tiles)
+            cutters = [_cutter(x, self._shape, tiles[0]) for x in inputs]
+            runtime.host.in_parallel(lambda some: self._run_tiles(some, cutters, outs), tiles)
         return [outs[slot] for slot in self._kept]
 
-    def _run_tiles(self, tiles: Sequence[tuple[slice, ...]], inputs: Sequence[Array], outs: dict[int, Array]) -> None:
-        steps = [(*link[:3], outs.get(len(inputs) + at), self._done[at]) for at, link in enumerate(self._links)]
+    def _run_tiles(self, tiles: Sequence[tuple[slice, ...]], cutters: Sequence[Kernel], outs: dict[int, Array]) -> None:
+        steps = [(*link[:3], outs.get(len(cutters) + at), self._done[at]) for at, link in enumerate(self._links)]
         for tile in tiles:
-            slots: list[Any] = [x[tile] if x.ndim else x for x in inputs]
+            slots: list[Any] = [cut(tile) for cut in cutters]
             for kernel, takes_out, given, out, done in steps:
                 if out is None:
                     slots.append(kernel(*map(slots.__getitem__, given)))
@@ -90,6 +90,20 @@ class Chain:
                     slots.append(out[tile])
                 for slot in done:
                     slots[slot] = None
+
+
+def _cutter(x: Array, shape: tuple[int, ...], first: tuple[slice, ...]) -> Callable[[tuple[slice, ...]], Array]:
+    """What gives an input's part of a tile."""
+    if not x.ndim:
+        return lambda tile: x
+    whole = x if x.shape == shape else np.broadcast_to(x, shape)
+    part = whole[first]
+    is_cut = any(step and n < size for step, n, size in zip(whole.strides, part.shape, shape, strict=True))
+    if is_cut or part.shape == shape:
+        return whole.__getitem__
+    # It is the same in every tile, as a bias is. Written out once, it spares NumPy a short loop for each row.
+    part = part.copy()
+    return lambda tile: part[tuple(map(slice, whole[tile].shape))]
 
 
 def _fits(x: Array, spec: Spec) -> bool:

@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from eagerly_core.dtypes import Array
 from eagerly_core.engines.base import Engine, Kernel
 from eagerly_core.engines.chains import is_sole

@@ -65,6 +65,9 @@ def _long_axis(shape: tuple[int, ...], axis: int | tuple[int, ...], contiguous: 
 
 def _in_blocks(x: Array, long: int, axis: int | tuple[int, ...], keepdims: bool) -> Any:
     """Short sums at the speed of float32, and then their sum in float64."""
+    axes = np.lib.array_utils.normalize_axis_tuple(axis, x.ndim)
+    if x.flags.c_contiguous and max(axes) + 1 == len(axes):  # As one axis, they leave less over from whole blocks.
+        x, long = x.reshape(-1, *[1] * max(axes), *x.shape[len(axes) :]), 0
     block, wide = min(x.shape[long], _BLOCK), DOUBLE[x.dtype]
     rest, most = np.split(x, [x.shape[long] % block], long)
     sums = _add_up(most.reshape(*x.shape[:long], block, -1, *x.shape[long + 1 :]), long, accumulator(x.dtype, _BLOCK))

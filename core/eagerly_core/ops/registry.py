@@ -121,7 +121,7 @@ class Op:
     | `writes` | It changes the variables among its inputs |
     | `differentiable` | If False, gradients stop here. If True but it has no gradient, they raise. |
     | `fresh` | Its output never shares memory with an input, and it keeps none. True of every ufunc. |
-    | `overwrites` | Its elementwise kernel's `out`, which follows the inputs, may be any of them. True of every ufunc. |
+    | `overwrites` | It is elementwise, and its `out` follows the inputs and may be any of them, as in a ufunc |
     | `in_place` | Its kernel's `out` may be its first input, and then it writes only the elements that change |
     | `view` | Its output is its first input's elements, in the same memory where possible |
     | `copies` | Its output equals its first input whenever their dtypes are equal |

@@ -10,6 +10,7 @@ from eagerly_core.dtypes import Array
 from eagerly_core.ops import scratch
 from eagerly_core.ops.axes import ELEMENTWISE
 from eagerly_core.ops.builder import OpBuilder
+from eagerly_core.ops.choosing import where
 from eagerly_core.ops.floats import DOUBLE, WIDER, noise, widened
 from eagerly_core.ops.gradient_tools import wide_gradient
 from eagerly_core.ops.registry import Kernel, Node, Sample, op
@@ -115,24 +116,24 @@ _activation(
 )
 _activation(
     "LeakyRelu",
-    widened(lambda x, *, alpha: np.where(x > 0, x, x * alpha)),
-    widened(lambda dy, x, *, alpha: np.where(x > 0, dy, dy * alpha)),
+    widened(lambda x, *, alpha: where(x > 0, x, x * alpha)),
+    widened(lambda dy, x, *, alpha: where(x > 0, dy, dy * alpha)),
     scalar=lambda x: max(x, x / 4),
     attrs="alpha: float = 0.2; T: {float} = float32",
     alpha=0.25,
 )
 _activation(
     "Elu",
-    widened(lambda x: np.where(x < 0, np.expm1(x), x)),
-    widened(lambda dy, y: np.where(y < 0, dy * (y + 1), dy)),
+    widened(lambda x: where(x < 0, np.expm1(x), x)),
+    widened(lambda dy, y: where(y < 0, dy * (y + 1), dy)),
     scalar=lambda x: x if x > 0 else math.exp(x) - 1,
     curvature=_where_negative,
     reads="outputs",
 )
 _activation(
     "Selu",
-    widened(lambda x: np.where(x < 0, _SELU_FLOOR * np.expm1(x), _SELU_SCALE * x)),
-    widened(lambda dy, y: dy * np.where(y < 0, y + _SELU_FLOOR, _SELU_SCALE)),
+    widened(lambda x: where(x < 0, _SELU_FLOOR * np.expm1(x), _SELU_SCALE * x)),
+    widened(lambda dy, y: dy * where(y < 0, y + _SELU_FLOOR, y.dtype.type(_SELU_SCALE))),
     scalar=lambda x: _SELU_SCALE * (x if x > 0 else 1.6732632423543772 * (math.exp(x) - 1)),
     curvature=_where_negative,
     reads="outputs",

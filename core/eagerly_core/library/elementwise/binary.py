@@ -15,6 +15,7 @@ from eagerly_core.library.elementwise.unary import REAL_PART
 from eagerly_core.ops import scratch
 from eagerly_core.ops.axes import ELEMENTWISE
 from eagerly_core.ops.builder import OpBuilder
+from eagerly_core.ops.choosing import where
 from eagerly_core.ops.floats import WIDER, accumulator, widened
 from eagerly_core.ops.gradient_tools import conj, unbroadcast, wide_gradient
 from eagerly_core.ops.registry import Node, Op, Sample, op
@@ -89,6 +90,15 @@ def _div_no_nan(x: Array, y: Array) -> Array:
 
 def _mul_no_nan(x: Array, y: Array) -> Array:
     return x * y if y.all() else np.where(y == 0, np.zeros((), x.dtype), x * y)
+
+
+def _power(x: Array, y: Array, out: Array | None = None) -> Any:
+    """A few products in float64 take a tenth of the time of NumPy's power, and are rounded once."""
+    if y.ndim or x.dtype != dtypes.float32 or (count := y.item()) not in (3, 4):
+        return np.power(x, y, out)
+    wide = np.square(x, dtype=np.float64)
+    wide *= x if count == 3 else wide
+    return np.positive(wide, out, dtype=x.dtype)
 
 
 def _tanh_grad(y: Array, dy: Array, out: Array | None = None) -> Any:
@@ -178,7 +188,7 @@ _binary(
     lambda f, dz, x, y, z: f.MulNoNan(dz, y),
     lambda f, dz, x, y, z: f.MulNoNan(x, dz),
 )
-_binary("Pow", np.power, "numeric", operator.pow, _power_by_base, _power_by_exponent, neutral=(None, 1))
+_binary("Pow", _power, "numeric", operator.pow, _power_by_base, _power_by_exponent, neutral=(None, 1), overwrites=True)
 _binary("Maximum", np.maximum, "real, time", max, *_chosen_when("GreaterEqual"), exact=True)
 _binary("Minimum", np.minimum, "real, time", min, *_chosen_when("LessEqual"), exact=True)
 _binary(
@@ -269,11 +279,12 @@ _comparison("GreaterEqual", np.greater_equal, "real, time", operator.ge)
     "SelectV2",
     "condition: bool, t: T, e: T -> output: T",
     axes=ELEMENTWISE,
+    scratch=scratch.arrays(outputs=1, widens=False),
     shape=broadcast_shape,
     samples=lambda: [Sample(bools(2, 3), floats(3), floats(2, 1), expect=each(lambda c, t, e: t if c else e))],
 )
 def select(condition: Array, t: Array, e: Array) -> Array:
-    return np.where(condition, t, e)
+    return where(condition, t, e)
 
 
 @select.gradient

@@ -7,7 +7,7 @@ A convolution is linear in its images and in its filter, so it and its two gradi
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ from eagerly_core.library.nn.bias import DATA_FORMAT
 from eagerly_core.library.nn.windows import ANY_PADDING, PADDING, VOLUME_FORMAT, Windows
 from eagerly_core.ops import scratch
 from eagerly_core.ops.builder import OpBuilder
-from eagerly_core.ops.floats import accumulator, noise, rechecked, widened
+from eagerly_core.ops.floats import accumulator, noise, rechecked, total, widened
 from eagerly_core.ops.gradient_tools import is_known
 from eagerly_core.ops.registry import Node, Op, Sample, op
 from eagerly_core.ops.shape_rules import shape_in
@@ -70,10 +70,10 @@ def _dense(windows: Windows, padded: Array, filters: Array) -> Array:
 def _dense_to_filter(windows: Windows, padded: Array, dy: Array) -> Array:
     patches, positions = windows.patches(padded), padded.ndim - 1
     pieces = _pieces(patches)
-    total = np.zeros((math.prod(patches.shape[positions:]), dy.shape[-1]), accumulator(dy.dtype, len(pieces)))
+    result = np.zeros((math.prod(patches.shape[positions:]), dy.shape[-1]), accumulator(dy.dtype, len(pieces)))
     for piece in pieces:
-        total += unchecked_product(_unfolded(patches[piece]).T, _matrix(dy[piece]))
-    return total.astype(dy.dtype, copy=False)
+        result += unchecked_product(_unfolded(patches[piece]).T, _matrix(dy[piece]))
+    return result.astype(dy.dtype, copy=False)
 
 
 def _depthwise(windows: Windows, padded: Array, filters: Array) -> Array:
@@ -86,8 +86,10 @@ def _by_channel(dy: Array, channels: int) -> Array:
 
 
 def _depthwise_to_filter(windows: Windows, padded: Array, dy: Array) -> Any:
-    wide, parts = accumulator(dy.dtype, math.prod(dy.shape[:3])), _by_channel(dy, padded.shape[3])
-    return np.einsum("nhwijc,nhwcm->ijcm", windows.patches(padded), parts, dtype=wide).astype(dy.dtype, copy=False)
+    parts, wide, sums = _by_channel(dy, padded.shape[3]), accumulator(dy.dtype, dy.shape[1]), []
+    for tap in windows.taps(padded):  # Each column of an image is a short sum.
+        sums.append(total(np.einsum("nhwc,nhwcm->nwcm", tap, parts, dtype=wide), (0, 1)))
+    return np.array(sums, dy.dtype)
 
 
 class _Kind(NamedTuple):
@@ -138,8 +140,8 @@ def convolved_shape(images: Shape, filters: Shape, attrs: dict[str, Any], kind: 
     return windows.output_shape(outputs)
 
 
-def _split(x: Array, groups: int) -> list[Array]:
-    return [x] if groups == 1 else np.split(x, groups, -1)
+def _split(x: Array, groups: int) -> Iterable[Array]:
+    return [x] if groups == 1 else map(np.ascontiguousarray, np.split(x, groups, -1))
 
 
 def _joined(parts: list[Array]) -> Array:
@@ -147,9 +149,42 @@ def _joined(parts: list[Array]) -> Array:
 
 
 def _in_groups(windows: Windows, filters: Sequence[int], *arrays: Array) -> Iterator[tuple[Array, ...]]:
-    """For each group, a view of its part of the last axis of each array."""
+    """For each group, its part of the last axis of each array."""
     groups = windows.channels // filters[-2] if filters[-2] else 1
     return zip(*(_split(x, groups) for x in arrays), strict=True)
+
+
+def _simplest(kind: _Kind, windows: Windows, filters: tuple[int, ...]) -> tuple[_Kind, tuple[int, ...]]:
+    """Groups of one channel each are a depthwise convolution, whose filter has another shape."""
+    if kind is _DENSE and len(filters) == 4 and filters[2] == 1 < windows.channels:
+        return _DEPTHWISE, (*filters[:2], windows.channels, filters[3] // windows.channels)
+    return kind, filters
+
+
+def _convolved(kind: _Kind, windows: Windows, images: Array, filters: Array) -> Array:
+    kind, shape = _simplest(kind, windows, filters.shape)
+    groups = _in_groups(windows, shape, windows.padded(images), filters.reshape(shape))
+    return windows.from_channels_last(_joined([kind.forward(windows, *group) for group in groups]))
+
+
+def _turned(filters: Array, groups: int) -> Array:
+    """The dense filter that carries gradients from the outputs back to the inputs."""
+    flipped = np.flip(filters, tuple(range(filters.ndim - 2)))
+    return np.ascontiguousarray(_joined([part.mT for part in _split(flipped, groups)]))
+
+
+def _to_images(kind: _Kind, windows: Windows, filters: Array, dy: Array) -> Array:
+    if filters.size and (back := windows.backwards(dy.shape)):
+        dense = filters if kind is _DENSE else filters.reshape(*filters.shape[:2], 1, -1)
+        return _convolved(_DENSE, back, dy, _turned(dense, windows.channels // dense.shape[-2]))
+    kind, shape = _simplest(kind, windows, filters.shape)
+    canvases = []
+    for w, part in _in_groups(windows, shape, filters.reshape(shape), windows.to_channels_last(dy)):
+        part, dx = np.ascontiguousarray(part), windows.canvas(dy.dtype, 0, windows.batch, shape[-2])
+        for under, tap in zip(windows.taps(dx), np.ndindex(shape[:-2]), strict=True):
+            under += kind.to_tap(part, w[tap]).reshape(under.shape)
+        canvases.append(dx)
+    return windows.cropped(_joined(canvases))
 
 
 def stated_sizes(sizes: Spec, attrs: dict[str, Any]) -> Shape:
@@ -229,9 +264,7 @@ def _convolution(name: str, kind: _Kind, attrs: str, axes: int = 2) -> Op:
     @widened
     @rechecked
     def forward(images: Array, filters: Array, **attrs: Any) -> Array:
-        windows, _ = _geometry(kind, images.shape, filters.shape, attrs)
-        groups = _in_groups(windows, filters.shape, windows.padded(images), filters)
-        return windows.from_channels_last(_joined([kind.forward(windows, *group) for group in groups]))
+        return _convolved(kind, _geometry(kind, images.shape, filters.shape, attrs)[0], images, filters)
 
     @op(
         f"{name}BackpropInput{version}",
@@ -246,16 +279,7 @@ def _convolution(name: str, kind: _Kind, attrs: str, axes: int = 2) -> Op:
     @widened
     @rechecked
     def to_images(sizes: Array, filters: Array, dy: Array, **attrs: Any) -> Array:
-        windows = backward(tuple(sizes.tolist()), filters.shape, dy.shape, attrs)
-        if kind is _DENSE and filters.shape[-2] == windows.channels and (back := windows.backwards(dy.shape)):
-            turned = np.flip(filters, tuple(range(axes))).swapaxes(-1, -2)
-            return windows.from_channels_last(_dense(back, back.padded(dy), np.ascontiguousarray(turned)))
-        canvas = windows.canvas(dy.dtype, 0, windows.batch, windows.channels)
-        for dx, w, part in _in_groups(windows, filters.shape, canvas, filters, windows.to_channels_last(dy)):
-            part = np.ascontiguousarray(part)
-            for under, tap in zip(windows.taps(dx), np.ndindex(w.shape[:-2]), strict=True):
-                under += kind.to_tap(part, w[tap]).reshape(under.shape)
-        return windows.cropped(canvas)
+        return _to_images(kind, backward(tuple(sizes.tolist()), filters.shape, dy.shape, attrs), filters, dy)
 
     @op(
         f"{name}BackpropFilter{version}",
@@ -271,8 +295,9 @@ def _convolution(name: str, kind: _Kind, attrs: str, axes: int = 2) -> Op:
     @rechecked
     def to_filter(images: Array, sizes: Array, dy: Array, **attrs: Any) -> Array:
         windows = backward(images.shape, shape := tuple(sizes.tolist()), dy.shape, attrs)
-        groups = _in_groups(windows, shape, windows.padded(images), windows.to_channels_last(dy))
-        return _joined([kind.to_filter(windows, *group) for group in groups]).reshape(shape)
+        simplest, simple = _simplest(kind, windows, shape)
+        groups = _in_groups(windows, simple, windows.padded(images), windows.to_channels_last(dy))
+        return _joined([simplest.to_filter(windows, *group) for group in groups]).reshape(shape)
 
     def rules(f: OpBuilder, node: Node, x: Any, w: Any, dy: Any) -> list[Callable[[], Any]]:
         """The derivatives of sum(convolution(x, w) * dy) by `x`, by `w` and by `dy`."""
