@@ -28,6 +28,7 @@ from eagerly._math.arguments import (
     tensor,
     tensors,
 )
+from eagerly._math.channels import standardized_channels
 from eagerly._math.statistics import standardized
 from eagerly._runtime import nests
 from eagerly._runtime.literals import Constant
@@ -172,13 +173,14 @@ def batch_norm(
         return _affine(cast((x - mean) / xp.sqrt(variance + epsilon), x.dtype), scale, offset)
     if rank_of(x) < 2:
         raise InvalidArgumentError(f"needs a batch axis and a channel axis, but the input is {x._spec}")
-    axes = tuple(range(x.ndim - 1))
-    for kept, statistic in ((mean, xp.mean), (variance, functools.partial(xp.var, correction=1))):
-        if kept is not None:
-            if not isinstance(kept, Variable):
-                raise InvalidArgumentError("in training, mean and variance are updated, so they must be variables")
-            kept.assign_add(momentum * (statistic(cast(raw_ops.StopGradient(x), kept.dtype), axis=axes) - kept))
-    return _affine(standardized(x, axes, epsilon), scale, offset)
+    if not all(kept is None or isinstance(kept, Variable) for kept in (mean, variance)):
+        raise InvalidArgumentError("in training, mean and variance are updated, so they must be variables")
+    y, own_mean, own_variance = standardized_channels(x, scale, offset, epsilon)
+    if mean is not None:
+        mean.assign_add(momentum * (cast(own_mean(), mean.dtype) - mean))
+    if variance is not None:
+        variance.assign_add(momentum * (cast(own_variance(1), variance.dtype) - variance))
+    return y
 
 
 def _epsilon(given: float) -> float:

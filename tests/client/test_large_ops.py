@@ -188,3 +188,38 @@ def test_a_trace_that_keeps_work_for_its_gradient_gives_the_same_bits(module_ctx
     for traced, eager in zip(eg.function(both)(given), both(given), strict=True):
         assert np.isfinite(eager.numpy()).all()
         np.testing.assert_array_equal(traced.numpy(), eager.numpy())
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_ops_on_views_in_any_order_of_axes(module_ctx, compiled):
+    images = A.reshape(6, 100, 1, 35, 20)
+
+    def program(x, xp):
+        first, other = xp.permute_dims(x + 1, (0, 4, 2, 1, 3)), xp.permute_dims(x * 2, (0, 4, 2, 1, 3))
+        usual = xp.reshape(x - 1, first.shape)
+        y = xp.tanh(first) * other + first[:1, :, :, :1, :1]
+        z = xp.where(y > 0, y, usual)
+        y[2] = 7
+        return y, z, xp.reshape(other * other, (-1,)), np.pad(other - 1, 1), other
+
+    found = (eg.function if compiled else lambda f: f)(lambda x: program(x, eg))(eg.asarray(images, device=T0))
+    for each, expected in zip(found, program(images, np), strict=True):
+        np.testing.assert_array_equal(each.numpy(), expected)
+
+
+@pytest.mark.parametrize("dtype", [bool, np.uint8, np.float16, np.float32, np.int64, np.complex64, np.complex128])
+def test_where_keeps_every_bit(module_ctx, dtype):
+    x, y = np.abs(A * 3).astype(dtype), np.abs(B[0] * 3).astype(dtype)
+    if x.dtype.kind == "f":
+        x[0, :3], y[:3] = [np.nan, -0.0, np.inf], [-0.0, -np.inf, np.nan]
+    for t, e in [(x, y), (y, x[::-1]), (y[0], y[1])]:
+        found = eg.where(eg.asarray(B > 0, device=T0), eg.asarray(t, device=T0), e)
+        assert found.numpy().tobytes() == np.where(B > 0, t, e).tobytes()
+
+
+@pytest.mark.parametrize("exponent", [3, 4])
+def test_small_powers_are_rounded_once(module_ctx, exponent):
+    x = (A * 10.0 ** _rng.integers(-14, 14, SHAPE)).astype(np.float32)
+    with np.errstate(over="ignore"):
+        expected = (x.astype(np.longdouble) ** exponent).astype(np.float32)
+    np.testing.assert_array_equal((eg.asarray(x, device=T0) ** exponent).numpy(), expected)

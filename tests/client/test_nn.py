@@ -324,3 +324,40 @@ def test_cross_entropy_ignores_a_label_and_smooths(device):
     logs = logits - np.log(np.exp(logits).sum(1, keepdims=True))
     expected = -((0.8 * np.eye(4)[[2, 0, 0]] + 0.05) * logs).sum(1) * [1, 0, 1]
     np.testing.assert_allclose(eg.nn.cross_entropy(logits, labels, ignore_index=-100, label_smoothing=0.2), expected)
+
+
+@pytest.mark.parametrize("rows", [2, 33, 9001])
+@pytest.mark.parametrize(("centre", "spread"), [(0, 1), (3e4, 0.1), (0, 1e25), (1e-20, 1e-24), (5, 0)])
+def test_batch_norm_and_its_gradients_keep_their_digits(device, rows, centre, spread):
+    rng = np.random.default_rng(0)
+    x, dy = rng.normal(centre, spread, (rows, 24)).astype(np.float32), rng.normal(size=(rows, 24)).astype(np.float32)
+    scale, offset = rng.normal(size=(2, 24)).astype(np.float32)
+    epsilon = 1e-5 * (spread or 1) ** 2 if spread < 2 else 0
+    with eg.GradientTape() as tape:
+        tape.watch(given := [eg.asarray(each) for each in (x, scale, offset)])
+        y = eg.nn.batch_norm(*given, epsilon=epsilon)
+    found = [y, *tape.gradient(y, given, output_gradients=dy)]
+
+    x, dy = x.astype(float), dy.astype(float)
+    unit = (x - x.mean(0)) / (size := np.sqrt(x.var(0) + epsilon))
+    dx = (dy - dy.mean(0) - unit * (dy * unit).mean(0)) * scale / size
+    expected = [unit * scale + offset, dx, (dy * unit).sum(0), dy.sum(0)]
+    for each, exact, typical in zip(found, expected, [4, 4 / size, 4 * rows**0.5, 4 * rows**0.5], strict=True):
+        assert (abs(each.numpy() - exact) <= 5e-7 * typical).all()
+
+
+@pytest.mark.parametrize(("groups", "outputs"), [(2, 4), (6, 6), (6, 12)])
+@pytest.mark.parametrize("options", [{"padding": "same"}, {"stride": 2, "padding": 1}, {"dilation": 2, "padding": 5}])
+def test_groups_give_what_a_filter_with_zeros_between_them_does(device, groups, outputs, options):
+    rng = np.random.default_rng(0)
+    x, filters = rng.normal(size=(2, 7, 9, 6)), rng.normal(size=(3, 2, 6 // groups, outputs))
+    same_group = np.arange(6)[:, None] * groups // 6 == np.arange(outputs) * groups // outputs
+
+    def grouped(x, w):
+        return eg.sum(eg.sin(eg.nn.conv2d(x, w, groups=groups, **options)))
+
+    def dense(x, w):
+        return eg.sum(eg.sin(eg.nn.conv2d(x, eg.tile(w, (1, 1, groups, 1)) * same_group, **options)))
+
+    for found, expected in zip(*(eg.grad(f, (0, 1))(x, filters) for f in (grouped, dense)), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-12)

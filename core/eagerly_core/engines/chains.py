@@ -7,20 +7,22 @@ import itertools
 import math
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from eagerly_core import dtypes
 from eagerly_core.dtypes import Array
 from eagerly_core.engines.base import Kernel
-from eagerly_core.specs import Spec
+from eagerly_core.specs import Spec, spec_of
 
 CHAINED_FROM = 1 << 20
 MOST_LINKS = 32
 TILE_BYTES = 256 << 10
 # A transposed input is read in squares, with this side.
 _SIDE = 128
+# An array's axes, from the longest step in memory to the shortest. It is empty for the usual order.
+Order: TypeAlias = tuple[int, ...]
 
 
 class Link(NamedTuple):
@@ -61,20 +63,33 @@ class Chain:
 
     def run(self, inputs: list[Array], runtime: Any) -> list[Array]:
         """The caller must have just one reference to each input, beside the one in the list."""
-        sole = {slot for slots in self._may_replace.values() for slot in slots if is_sole(inputs, slot)}
+        orders = self._orders(inputs)
+        sole = {slot for slots in self._may_replace.values() for slot in slots if is_sole(inputs, slot, orders[slot])}
         outs: dict[int, Array] = {}
         for slot, spec in self._kept.items():
-            fitting = (each for each in self._may_replace[slot] if each in sole and _fits(inputs[each], spec))
-            if (donor := next(fitting, None)) is not None:
+            alike = (each for each in self._may_replace[slot] if each in sole and orders[each] == orders[slot])
+            if (donor := next((each for each in alike if spec_of(inputs[each]) == spec), None)) is not None:
                 sole.remove(donor)
                 outs[slot] = inputs[donor]
         missing = {slot: spec for slot, spec in self._kept.items() if slot not in outs}
         with runtime.host.claim(sum(spec.nbytes or 0 for spec in missing.values())):
-            outs |= {slot: runtime.allocate(self._shape, spec.dtype) for slot, spec in missing.items()}
-            tiles = list(tiles_of(self._shape, inputs, self._elements))
-            cutters = [_cutter(x, self._shape, tiles[0]) for x in inputs]
-            runtime.host.in_parallel(lambda some: self._run_tiles(some, cutters, outs), tiles)
+            outs |= {slot: _allocated(runtime, spec, orders[slot]) for slot, spec in missing.items()}
+            shape, given, written = self._shape, inputs, outs
+            if order := orders[-1]:
+                given = [np.broadcast_to(x, shape).transpose(order) if x.ndim else x for x in inputs]
+                shape, written = _reordered(shape, order), {slot: y.transpose(order) for slot, y in outs.items()}
+            tiles = list(tiles_of(shape, given, self._elements))
+            cutters = [_cutter(x, shape, tiles[0]) for x in given]
+            runtime.host.in_parallel(lambda some: self._run_tiles(some, cutters, written), tiles)
         return [outs[slot] for slot in self._kept]
+
+    def _orders(self, inputs: Sequence[Array]) -> list[Order | None]:
+        """Each slot's order in memory, or None if it has no say. As in NumPy, a result has that of its inputs."""
+        orders = [memory_order(x) if x.shape == self._shape and all(x.strides) else None for x in inputs]
+        for link in self._links:
+            given = {orders[slot] for slot in link.inputs} - {None}
+            orders.append(given.pop() if len(given) == 1 else ())
+        return orders
 
     def _run_tiles(self, tiles: Sequence[tuple[slice, ...]], cutters: Sequence[Kernel], outs: dict[int, Array]) -> None:
         steps = [(*link[:3], outs.get(len(cutters) + at), self._done[at]) for at, link in enumerate(self._links)]
@@ -106,8 +121,26 @@ def _cutter(x: Array, shape: tuple[int, ...], first: tuple[slice, ...]) -> Calla
     return lambda tile: part[tuple(map(slice, whole[tile].shape))]
 
 
-def _fits(x: Array, spec: Spec) -> bool:
-    return x.shape == spec.shape and x.dtype == spec.dtype
+def memory_order(x: Array) -> Order:
+    """Images that are viewed with channels first keep them last, and so need no copy for their next convolution.
+
+    A transposed matrix counts as usual, since results in that order would need a copy to be sent.
+    """
+    if x.ndim < 3 or x.flags.c_contiguous or not all(x.strides):
+        return ()
+    order = sorted(range(x.ndim), key=lambda axis: -abs(x.strides[axis]))
+    long = [axis for axis in order if x.shape[axis] > 1]
+    return () if long == sorted(long) else (*(axis for axis in range(x.ndim) if axis not in long), *long)
+
+
+def _reordered(shape: Any, order: Order) -> tuple[int, ...]:
+    return tuple(shape[axis] for axis in order)
+
+
+def _allocated(runtime: Any, spec: Spec, order: Order | None) -> Any:
+    if not order:
+        return runtime.allocate(spec.shape, spec.dtype)
+    return runtime.allocate(_reordered(spec.shape, order), spec.dtype).transpose(np.argsort(order))
 
 
 def tiles_of(shape: tuple[int, ...], inputs: Sequence[Array], elements: int) -> Iterator[tuple[slice, ...]]:
@@ -136,7 +169,7 @@ def _base_references(x: Array) -> int:
 _IN_A_LIST, _UNDER_A_VIEW = _references([object()], 0), _base_references(np.empty(2)[:])
 
 
-def is_sole(values: list[Any], at: int) -> bool:
+def is_sole(values: list[Any], at: int, order: Order | None = None) -> bool:
     """Whether an array may be written over: only the list and one other place hold it, and nothing shares its memory.
 
     Views, queued sends, saves and variables all keep a reference to the array that owns the memory.
@@ -147,4 +180,5 @@ def is_sole(values: list[Any], at: int) -> bool:
     if x.base is not None and (_base_references(x) != _UNDER_A_VIEW or getattr(x.base, "nbytes", None) != x.nbytes):
         return False
     owner = x if x.base is None else x.base
-    return type(owner) is np.ndarray and owner.flags.owndata and x.flags.writeable and x.flags.c_contiguous
+    is_dense = (x.transpose(order) if order else x).flags.c_contiguous
+    return type(owner) is np.ndarray and owner.flags.owndata and x.flags.writeable and is_dense

@@ -1,7 +1,9 @@
-"""How a kernel asks for memory whose size it learns only from its data. What shapes decide is the op's `scratch`."""
+"""How a kernel asks for cores, and for memory whose size it learns from its data. What shapes decide is `scratch`."""
 
 import contextlib
 import threading
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from eagerly_core.runtime import Host
 from eagerly_core.specs import LARGE
@@ -19,3 +21,11 @@ this_thread = _Thread()
 def room(nbytes: int) -> contextlib.AbstractContextManager[None]:
     """A block that may allocate so much. Raises ResourceExhaustedError if a worker's memory limit forbids that."""
     return _NO_CLAIM if nbytes < LARGE or this_thread.host is None else this_thread.host.claim(nbytes)
+
+
+def in_parallel(work: Callable[[Sequence[Any]], object], items: Sequence[Any]) -> None:
+    """`Host.in_parallel`, for a kernel that takes no runtime."""
+    if this_thread.host is None:
+        work(items)
+    else:
+        this_thread.host.in_parallel(work, items)

@@ -76,7 +76,10 @@ def _mean_pool_grad(attrs: Attrs, sizes: list[int], dy: Tensor) -> Any:
     return KERNELS["AvgPoolGrad"](attrs, sizes, dy) if attrs["ksize"] != attrs["strides"] else None
 
 
-_AS_THEY_ARE = "Conv2D Conv2DBackpropInput MaxPool MaxPoolGrad Erf Erfc Softplus"
+_AS_THEY_ARE = (
+    "Conv2D Conv2DBackpropInput DepthwiseConv2dNative DepthwiseConv2dNativeBackpropInput "
+    "DepthwiseConv2dNativeBackpropFilter MaxPool MaxPoolGrad Erf Erfc Softplus"
+)
 FASTER: dict[str, Kernel] = {name: KERNELS[name] for name in _AS_THEY_ARE.split()} | {
     "Conv2DBackpropFilter": _to_filter,
     "AvgPoolGrad": _mean_pool_grad,

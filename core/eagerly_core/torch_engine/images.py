@@ -87,6 +87,20 @@ def _to_filter(attrs: Attrs, x: Tensor, sizes: list[int], dy: Tensor) -> Tensor:
     return dw.permute(2, 3, 1, 0).contiguous()
 
 
+def _as_groups(filters: Sequence[int]) -> list[int]:
+    """A depthwise filter's shape, as that of a filter with a group for each channel."""
+    return [*filters[:2], 1, filters[2] * filters[3]]
+
+
+kernel("DepthwiseConv2dNative")(lambda attrs, x, w: _convolve(attrs, x, w.reshape(_as_groups(w.shape))))
+kernel("DepthwiseConv2dNativeBackpropInput")(
+    lambda attrs, sizes, w, dy: _to_images(attrs, sizes, w.reshape(_as_groups(w.shape)), dy)
+)
+kernel("DepthwiseConv2dNativeBackpropFilter")(
+    lambda attrs, x, sizes, dy: _to_filter(attrs, x, _as_groups(sizes), dy).reshape(sizes)
+)
+
+
 def _pooling(attrs: Attrs, images: Sequence[int]) -> Any:
     """The window, strides and padding, or None if torch cannot pad so."""
     size = spatial(attrs, "ksize")

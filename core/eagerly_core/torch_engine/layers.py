@@ -53,6 +53,29 @@ def _normalize_grad(attrs: Attrs, dy: Tensor, y: Tensor, spread: Tensor) -> Tens
     return torch.ops.aten.native_layer_norm_backward(*given, None, None, [True, False, False])[0].div_(spread)
 
 
+@kernel("_BatchNorm")
+@widened
+def _batch_norm(attrs: Attrs, x: Tensor, scale: Tensor, offset: Tensor) -> list[Tensor] | None:
+    if not x.numel():
+        return None
+    centred = x - (rough := x.mean(0))
+    variance, rest = torch.var_mean(centred, 0, correction=0)  # `rest` is the rounding of the first mean.
+    factor = (variance + attrs["epsilon"]).rsqrt_().mul_(scale)
+    return [torch.addcmul(offset - rest * factor, centred, factor), rough + rest, variance]
+
+
+@kernel("_BatchNormGrad")
+@widened
+def _batch_norm_grad(attrs: Attrs, dy: Tensor, x: Tensor, scale: Tensor) -> list[Tensor] | None:
+    if not x.numel():
+        return None
+    centred, epsilon = x - x.mean(0), attrs["epsilon"]
+    variance, rest = torch.var_mean(centred, 0, correction=0)
+    moments = rest, (variance + epsilon).rsqrt_()
+    backward = torch.ops.aten.native_batch_norm_backward
+    return list(backward(dy.contiguous(), centred, scale.contiguous(), None, None, *moments, True, epsilon, [True] * 3))
+
+
 kernel("Softmax")(lambda attrs, x: x.softmax(-1))
 kernel("LogSoftmax")(lambda attrs, x: x.log_softmax(-1))
 

@@ -6,7 +6,7 @@ from typing import Any
 from eagerly import _math as xp
 from eagerly import nn
 from eagerly._math.arguments import cast
-from eagerly._math.statistics import standardized
+from eagerly._math.channels import standardized_channels
 from eagerly._tensor import Tensor, raw_ops
 from eagerly._torch_import.rules.table import Ints, rule, wide, with_axis
 from eagerly_core import dtypes
@@ -92,13 +92,11 @@ def batch_norm(x: Tensor, scale: Any, offset: Any, mean: Any, variance: Any, *se
         factor = _affine((wide(variance) + epsilon) ** -0.5, scale, None)
         y = _affine(wide(x) - by_channel(mean, x), by_channel(factor, x), by_channel(offset, x))
         return [y, mean[:0], mean[:0], mean, variance]
-    axes, count = (0, *range(2, x.ndim)), len(x) * math.prod(x.shape[2:])
-    y = _affine(standardized(wide(x), axes, epsilon), by_channel(scale, x), by_channel(offset, x))
-    own_mean, own_variance = _moments(raw_ops.StopGradient(x), axes)
+    scale, offset = (None if each is None else wide(each) for each in (scale, offset))
+    y, own_mean, own_variance = standardized_channels(xp.moveaxis(wide(x), 1, -1), scale, offset, float(epsilon))
     if mean is not None:
-        mean = mean + momentum * (own_mean - mean)
-        variance = variance + momentum * (own_variance * count / (count - 1) - variance)
-    return [y, own_mean, (own_variance + epsilon) ** -0.5, mean, variance]
+        mean, variance = mean + momentum * (own_mean() - mean), variance + momentum * (own_variance(1) - variance)
+    return [xp.moveaxis(y, -1, 1), own_mean(), (own_variance(0) + epsilon) ** -0.5, mean, variance]
 
 
 rule("_native_batch_norm_legit.no_stats")(lambda *given: batch_norm(*given[:3], None, None, *given[3:])[:3])

@@ -7,6 +7,7 @@ import numpy as np
 
 from eagerly_core import dtypes
 from eagerly_core.dtypes import Array
+from eagerly_core.engines.chains import memory_order
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.library.arranging.slicing import along
 from eagerly_core.library.linalg.bands import total
@@ -44,7 +45,7 @@ def _specs(x: Array, paddings: Array) -> tuple[Spec, Spec]:
 
 def _padded(x: Array, paddings: Array, *fill: Array) -> Array:
     shape: Any = _pad_shape(*_specs(x, paddings), *map(spec_of, fill))
-    result = np.full(shape, fill[0]) if fill else np.zeros(shape, x.dtype)
+    result = np.full_like(x, fill[0] if fill else 0, order="K" if memory_order(x) else "C", shape=shape)
     inside: Any = [slice(start, start + size) for start, size in zip(paddings[:, 0].tolist(), x.shape, strict=True)]
     result[*inside, ...] = x
     return result

@@ -77,7 +77,14 @@ def _dense_to_filter(windows: Windows, padded: Array, dy: Array) -> Array:
 
 
 def _depthwise(windows: Windows, padded: Array, filters: Array) -> Array:
-    result: Array = np.einsum("nhwijc,ijcm->nhwcm", windows.patches(padded), filters)
+    patches = windows.patches(np.ascontiguousarray(padded))
+    *positions, _, _, channels = patches.shape
+    if filters.shape[3] == 1 and patches.size and patches.strides[2] == channels * patches.itemsize:
+        # With no stride across, a whole row is one loop.
+        rows = np.moveaxis(patches, 2, 4).reshape(*positions[:2], *filters.shape[:2], -1)
+        sums: Array = np.einsum("nhijx,ijx->nhx", rows, np.tile(filters[..., 0], positions[2]))
+        return sums.reshape(*positions, channels)
+    result: Array = np.einsum("nhwijc,ijcm->nhwcm", patches, np.ascontiguousarray(filters))
     return result.reshape(*result.shape[:3], math.prod(filters.shape[2:]))
 
 

@@ -17,8 +17,8 @@ from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.floats import noise
 from eagerly_core.ops.formulas import ON_ARRAYS, by_formula, fused
 from eagerly_core.ops.registry import Op, Reuse, Sample
+from eagerly_core.ops.room import in_parallel
 from eagerly_core.ops.signature import Signature
-from eagerly_core.runtime import Runtime
 from eagerly_core.specs import LARGE, merge_shapes
 
 _SLOPE, _CUBIC = math.sqrt(8 / math.pi), 0.044715
@@ -124,7 +124,7 @@ gelu.gradient(lambda f, node, dy: [f._GeluGrad(dy, node.inputs[0], **node.attrs)
 gelu_grad.gradient(by_formula(gelu_grad))
 
 
-def _with_slope(x: Array, *, approximate: bool, runtime: Runtime) -> list[Array]:
+def _with_slope(x: Array, *, approximate: bool) -> list[Array]:
     table, y, slope = _table((_share, _slope), approximate), np.empty(x.shape, x.dtype), np.empty(x.shape, x.dtype)
 
     def work(tiles: Sequence[tuple[slice, ...]]) -> None:
@@ -132,7 +132,7 @@ def _with_slope(x: Array, *, approximate: bool, runtime: Runtime) -> list[Array]
             _look_up(table, x[tile], y[tile], slope[tile])
             y[tile] *= x[tile]
 
-    runtime.host.in_parallel(work, list(tiles_of(x.shape, [x], TILE_BYTES // x.itemsize)))
+    in_parallel(work, list(tiles_of(x.shape, [x], TILE_BYTES // x.itemsize)))
     return [y, slope]
 
 
