@@ -88,9 +88,10 @@ def _shapes(x: Spec, *vectors: Spec) -> list[Shape]:
 
 
 def _scratch(inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:
-    """Wide rows make large tiles and vectors."""
+    """Beside the short sums, it holds a few tiles, and vectors in float64."""
     rows, columns = (size or 0 for size in inputs[0].shape or (0, 0))
-    return scratch.arrays(inputs=0.5)(inputs, outputs) + 8 * columns * (5 * min(rows, _BLOCK) + 16)
+    tile = min(rows * columns * 8, max(TILE_BYTES, _BLOCK * columns * 8))
+    return scratch.arrays(inputs=0.25)(inputs, outputs) + 6 * tile + 16 * 8 * columns
 
 
 def _by_definition(x: Array, scale: Array, offset: Array) -> list[Any]:
