@@ -3,26 +3,20 @@
 The values between the ops then stay in the cache, and no fresh pages are needed, which cost more than the arithmetic.
 """
 
-import itertools
-import math
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from eagerly_core import dtypes
 from eagerly_core.dtypes import Array
 from eagerly_core.engines.base import Kernel
+from eagerly_core.engines.tiles import TILE_BYTES, Order, cutter, memory_order, tiles_of
 from eagerly_core.specs import Spec, spec_of
 
 CHAINED_FROM = 1 << 20
 MOST_LINKS = 32
-TILE_BYTES = 256 << 10
-# A transposed input is read in squares, with this side.
-_SIDE = 128
-# An array's axes, from the longest step in memory to the shortest. It is empty for the usual order.
-Order: TypeAlias = tuple[int, ...]
 
 
 class Link(NamedTuple):
@@ -79,13 +73,13 @@ class Chain:
                 given = [np.broadcast_to(x, shape).transpose(order) if x.ndim else x for x in inputs]
                 shape, written = _reordered(shape, order), {slot: y.transpose(order) for slot, y in outs.items()}
             tiles = list(tiles_of(shape, given, self._elements))
-            cutters = [_cutter(x, shape, tiles[0]) for x in given]
+            cutters = [cutter(x, shape, tiles[0]) for x in given]
             runtime.host.in_parallel(lambda some: self._run_tiles(some, cutters, written), tiles)
         return [outs[slot] for slot in self._kept]
 
     def _orders(self, inputs: Sequence[Array]) -> list[Order | None]:
         """Each slot's order in memory, or None if it has no say. As in NumPy, a result has that of its inputs."""
-        orders = [memory_order(x) if x.shape == self._shape and all(x.strides) else None for x in inputs]
+        orders = [memory_order(x) if x.shape == self._shape else None for x in inputs]
         for link in self._links:
             given = {orders[slot] for slot in link.inputs} - {None}
             orders.append(given.pop() if len(given) == 1 else ())
@@ -107,32 +101,6 @@ class Chain:
                     slots[slot] = None
 
 
-def _cutter(x: Array, shape: tuple[int, ...], first: tuple[slice, ...]) -> Callable[[tuple[slice, ...]], Array]:
-    """What gives an input's part of a tile."""
-    if not x.ndim:
-        return lambda tile: x
-    whole = x if x.shape == shape else np.broadcast_to(x, shape)
-    part = whole[first]
-    is_cut = any(step and n < size for step, n, size in zip(whole.strides, part.shape, shape, strict=True))
-    if is_cut or part.shape == shape:
-        return whole.__getitem__
-    # It is the same in every tile, as a bias is. Written out once, it spares NumPy a short loop for each row.
-    part = part.copy()
-    return lambda tile: part[tuple(map(slice, whole[tile].shape))]
-
-
-def memory_order(x: Array) -> Order:
-    """Images that are viewed with channels first keep them last, and so need no copy for their next convolution.
-
-    A transposed matrix counts as usual, since results in that order would need a copy to be sent.
-    """
-    if x.ndim < 3 or x.flags.c_contiguous or not all(x.strides):
-        return ()
-    order = sorted(range(x.ndim), key=lambda axis: -abs(x.strides[axis]))
-    long = [axis for axis in order if x.shape[axis] > 1]
-    return () if long == sorted(long) else (*(axis for axis in range(x.ndim) if axis not in long), *long)
-
-
 def _reordered(shape: Any, order: Order) -> tuple[int, ...]:
     return tuple(shape[axis] for axis in order)
 
@@ -141,20 +109,6 @@ def _allocated(runtime: Any, spec: Spec, order: Order | None) -> Any:
     if not order:
         return runtime.allocate(spec.shape, spec.dtype)
     return runtime.allocate(_reordered(spec.shape, order), spec.dtype).transpose(np.argsort(order))
-
-
-def tiles_of(shape: tuple[int, ...], inputs: Sequence[Array], elements: int) -> Iterator[tuple[slice, ...]]:
-    if math.prod(shape) <= elements:
-        return iter([(slice(None),) * len(shape)])
-    sides = [1] * len(shape)
-    for x in inputs:
-        if x.shape == shape and not x.flags.c_contiguous:
-            fastest = min(range(x.ndim), key=lambda axis: abs(x.strides[axis]) * (shape[axis] > 1) or math.inf)
-            sides[fastest] = min(shape[fastest], _SIDE)
-    for axis in reversed(range(len(shape))):
-        sides[axis] = min(shape[axis], max(sides[axis], elements * sides[axis] // math.prod(sides)))
-    cuts = ([slice(at, at + side) for at in range(0, size, side)] for size, side in zip(shape, sides, strict=True))
-    return itertools.product(*cuts)
 
 
 def _references(values: list[Any], at: int) -> int:

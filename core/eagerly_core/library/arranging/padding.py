@@ -7,7 +7,7 @@ import numpy as np
 
 from eagerly_core import dtypes
 from eagerly_core.dtypes import Array
-from eagerly_core.engines.chains import memory_order
+from eagerly_core.engines.tiles import memory_order
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.library.arranging.slicing import along
 from eagerly_core.library.linalg.bands import total

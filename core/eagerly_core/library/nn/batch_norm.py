@@ -9,7 +9,7 @@ import numpy as np
 
 from eagerly_core import dtypes
 from eagerly_core.dtypes import Array
-from eagerly_core.engines.chains import TILE_BYTES
+from eagerly_core.engines.tiles import TILE_BYTES
 from eagerly_core.ops import scratch
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.floats import is_moderate, noise, total

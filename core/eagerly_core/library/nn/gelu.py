@@ -9,7 +9,7 @@ import numpy as np
 
 from eagerly_core import dtypes
 from eagerly_core.dtypes import Array
-from eagerly_core.engines.chains import TILE_BYTES, tiles_of
+from eagerly_core.engines.tiles import TILE_BYTES, tiles_of
 from eagerly_core.library.elementwise.binary import mul
 from eagerly_core.ops import scratch
 from eagerly_core.ops.axes import ELEMENTWISE

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from eagerly_core.dtypes import Array
-from eagerly_core.engines.chains import TILE_BYTES, tiles_of
+from eagerly_core.engines.tiles import TILE_BYTES, tiles_of
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.library.indexing.gather import add_at
 from eagerly_core.library.state.variable_ops import checked_rows
