@@ -30,6 +30,16 @@ def tiles_of(shape: tuple[int, ...], inputs: Sequence[Array], elements: int) -> 
     return itertools.product(*cuts)
 
 
+def contiguous(x: Array) -> Array:
+    """As NumPy's `ascontiguousarray`, which takes up to three times as long for a large transposed array."""
+    if x.flags.c_contiguous:
+        return x
+    result = np.empty(x.shape, x.dtype)
+    for tile in tiles_of(x.shape, [x], TILE_BYTES // x.itemsize):
+        result[tile] = x[tile]
+    return result
+
+
 def cutter(x: Array, shape: tuple[int, ...], first: tuple[slice, ...]) -> Callable[[tuple[slice, ...]], Array]:
     """What gives an input's part of a tile."""
     if not x.ndim:

@@ -12,7 +12,6 @@ from eagerly_core.engines.base import Kernel
 from eagerly_core.engines.numpy import NumPyEngine
 from eagerly_core.library.state.optimizer_ops import adam_in_tiles, adam_step, apply_adam
 from eagerly_core.ops.floats import is_moderate
-from eagerly_core.ops.room import room
 from eagerly_core.torch_engine.cpu_kernels import FASTER
 from eagerly_core.torch_engine.gpu import GpuEngine
 from eagerly_core.torch_engine.gpu_array import GpuArray
@@ -50,9 +49,8 @@ class TorchEngine(NumPyEngine):
             return adam_in_tiles(value, m, v, count, grad, settings)
         names = "lr", "beta1", "beta2", "eps", "weight_decay"
         options = dict(zip(names, map(float, settings), strict=True), amsgrad=False, maximize=False)
-        with room(0 if grad.flags.c_contiguous else grad.nbytes):
-            tensors = as_tensor(value), as_tensor(grad).contiguous(), as_tensor(m), as_tensor(v)
-            torch._fused_adamw_(*([x] for x in tensors), [], [torch.tensor(float(count))], **options)
+        tensors = ([as_tensor(x)] for x in (value, grad, m, v))
+        torch._fused_adamw_(*tensors, [], [torch.tensor(float(count))], **options)
 
     def bind(self, op: Any, attrs: Mapping[str, Any], runtime: Any) -> Kernel:
         if op is apply_adam:

@@ -21,7 +21,7 @@ def _affine(x: Tensor, scale: Any, offset: Any) -> Tensor:
 
 
 @rule("linear.default")
-def _(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if weight.ndim == 1:
         return _affine(x @ weight, None, bias)
     rows = raw_ops.MatMul(xp.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1])), weight, transpose_b=True)

@@ -9,7 +9,7 @@ from eagerly import _math as xp
 from eagerly._math.arguments import cast
 from eagerly._tensor import Tensor, raw_ops
 from eagerly._torch_import.rules.arranging import padded
-from eagerly._torch_import.rules.layers import by_channel
+from eagerly._torch_import.rules.layers import by_channel, linear
 from eagerly._torch_import.rules.table import Ints, pulled_back, rule, wide
 from eagerly_core import dtypes
 
@@ -31,6 +31,11 @@ def convolution(x: Tensor, weight: Tensor, bias: Any, *geometry: Any) -> Tensor:
     if rank == 1:
         flat = (1, *stride), (0, *padding), (1, *dilation), transposed, (0, *extra), groups
         return xp.squeeze(convolution(xp.expand_dims(x, 2), xp.expand_dims(weight, 2), bias, *flat), 2)
+    if not transposed and groups == 1 and not any(padding) and set(weight.shape[2:]) == {1}:
+        # As a product, its gradient has the weight's layout, and needs no transposing.
+        points = xp.moveaxis(x, 1, -1)
+        points = points if max(stride) == 1 else points[:, *(slice(None, None, step) for step in stride)]
+        return xp.moveaxis(linear(points, xp.reshape(weight, weight.shape[:2]), bias), -1, 1)
     attrs: dict[str, Any] = {"strides": (1, *stride, 1), "dilations": (1, *dilation, 1), "padding": "VALID"}
     filters = xp.permute_dims(weight, (*range(2, x.ndim), 1, 0))
     if transposed:

@@ -43,7 +43,10 @@ def _matrix(x: Array, row_axes: int = -1) -> Array:
 
 
 def _dense(windows: Windows, padded: Array, filters: Array) -> Array:
-    patches, positions, weights = windows.patches(padded), padded.ndim - 1, _matrix(filters)
+    patches, positions = windows.patches(padded), padded.ndim - 1
+    if filters.strides[-1] > filters.strides[-2]:  # As PyTorch lays them out. BLAS transposes faster than a copy does.
+        filters = np.moveaxis(np.ascontiguousarray(np.moveaxis(filters, -1, 0)), 0, -1)
+    weights = _matrix(filters)
     result = np.empty((*patches.shape[:positions], filters.shape[-1]), padded.dtype)
     for piece in _pieces(patches):
         unchecked_product(_unfolded(patches[piece]), weights, _matrix(result[piece]))

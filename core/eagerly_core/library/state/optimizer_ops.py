@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from eagerly_core.dtypes import Array
-from eagerly_core.engines.tiles import TILE_BYTES, tiles_of
+from eagerly_core.engines.tiles import TILE_BYTES, contiguous, tiles_of
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.library.indexing.gather import add_at
 from eagerly_core.library.state.variable_ops import checked_rows
@@ -75,7 +75,7 @@ def _adam(value: Array, m: Array, v: Array, count: int, grad: Array, settings: l
 
 
 def adam_in_tiles(value: Array, m: Array, v: Array, count: int, grad: Array, settings: list[Any]) -> None:
-    for tile in tiles_of(grad.shape, [grad], TILE_BYTES // m.itemsize):
+    for tile in tiles_of(grad.shape, (), TILE_BYTES // m.itemsize):
         key: Any = (*tile, ...)
         value[key] -= _adam(value[key], m[key], v[key], count, grad[key], settings)
 
@@ -119,6 +119,8 @@ def adam_step(
         m.assign(first)
         v.assign(second)
     else:
+        with room(0 if grad.flags.c_contiguous else grad.nbytes):
+            grad = contiguous(grad)
 
         def write(value: Array, first: Array, second: Array) -> None:
             in_place(value, first, second, int(count), grad, settings)
