@@ -128,3 +128,17 @@ def test_run_passes_a_signal_on_to_the_script(tmp_path):
         run.terminate()
         eventually(lambda: run.poll() is not None)
     assert run.returncode == 128 + signal.SIGTERM and not any(map(psutil.pid_exists, family))
+
+
+def test_a_stopping_worker_lets_an_ended_context_free_its_tensors(tmp_path):
+    (tmp_path / "slow_to_free.py").write_text(
+        "import time\n"
+        "from eagerly_server.worker.executor import Executor\n"
+        "Executor.clear = lambda self: time.sleep(0.7) or print('freed', flush=True)\n"
+    )
+    path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+    with serving("worker", "--plugin", "slow_to_free", env={"PYTHONPATH": path}) as worker:
+        with eg.connect({"worker": [worker.address]}):
+            eg.ones(1, device=T0).numpy()
+        worker.terminate()
+        assert (worker.communicate(timeout=30)[0], worker.returncode) == ("freed\n", 0)

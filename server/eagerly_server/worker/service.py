@@ -5,6 +5,7 @@ import math
 import secrets
 import threading
 import time
+import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -91,6 +92,7 @@ class Worker:
         self._stopping = False
         self._lock = threading.RLock()
         self._contexts: dict[int, WorkerContext] = {}
+        self._threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()  # Of ended contexts too.
         self._ends: dict[int, pb.Status] = {}  # Why recent contexts ended, oldest first.
         self._common_links: dict[int, InboundLink] = {}
         self._tickets: dict[bytes, AcceptedLink] = {}
@@ -120,6 +122,7 @@ class Worker:
             self._tensorflow.stop()
         with self._lock:
             contexts, links = list(self._contexts.values()), list(self._common_links.values())
+            threads = list(self._threads)
         for context in contexts:
             task = context.runtime.task
             context.close(to_status(UnavailableError(f"{task} at {self.address} was stopped", task=task)))
@@ -132,6 +135,9 @@ class Worker:
         for context in contexts:
             # A kernel cannot be interrupted, and its thread does not keep the process alive.
             context.thread.join(max(0, deadline + 1 - time.monotonic()))
+        deadline = min(deadline, time.monotonic()) + 1
+        for thread in threads:  # One that is still freeing torch's tensors would abort the process at its exit.
+            thread.join(max(0, deadline - time.monotonic()))
 
     def counters(self) -> dict[str, int]:
         with self._lock:
@@ -237,6 +243,7 @@ class Worker:
         self._contexts[name.context] = context
         _log.debug("a context opened", extra={"task": name.task, "contexts": len(self._contexts)})
         context.thread.start()
+        self._threads.add(context.thread)
         context.wake()
         return context
 
