@@ -22,6 +22,7 @@ aten = torch.ops.aten
 TOTAL_BYTES = 1 << 34
 _WAITING = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten._unique2, aten.index_put_}
 _INDEXING = {aten.index_select, aten.index_add_, aten.index_copy, aten.index_copy_, aten.gather, aten.scatter_}
+_PRODUCTS = {aten.mm, aten.bmm}
 _lock, _faults, _landing = threading.RLock(), [], []
 _host = {}  # For each stream, how much of its work the host knows to have ended.
 _empty = torch.empty
@@ -64,6 +65,7 @@ class Event:
 class Stream:
     def __init__(self, device):
         self.device, self.clock = device, {}  # How much of each stream's work comes before its next.
+        self.workspace = None  # That of cuBLAS, which the stream's first product allocates.
 
     def advance(self):
         _merge(self.clock, _host)
@@ -249,6 +251,9 @@ def launch(op, args, keywords, device=None):
         wrapped = _mapped(wrap, result)
         if (written or fresh) and "empty" not in str(op):
             uses = [(x.block, False) for x in inputs] + [(x.block, True) for x in written + fresh]
+            if family in _PRODUCTS:
+                stream.workspace = stream.workspace or Block(stream, 0)
+                uses.append((stream.workspace, True))
             if graph is None:
                 COUNTS["kernels"] += 1
                 _use(stream, uses)
@@ -270,14 +275,19 @@ class CUDAGraph:
     """It repeats the captured calls with the same scalars, on the same memory."""
 
     def __init__(self):
-        self.calls, self.uses, self.pool, self.is_broken = [], [], set(), False
+        self.calls, self.uses, self.pool, self.is_broken, self.stream = [], [], set(), False, None
 
     def capture_begin(self, capture_error_mode):
         if _thread.stream is None or _thread.stream is _card(_thread.stream.device).stream:
             raise RuntimeError("CUDA graphs must be captured on a non-default stream")
         assert capture_error_mode == "thread_local", "other threads of a worker must be able to go on"
-        COUNTS["captures"] += 1
         self.stream, _thread.graph = _thread.stream, self
+
+    def __del__(self):
+        if _thread.graph is not None:
+            _thread.graph.is_broken = True
+        if self.stream is not None:
+            self.stream.workspace = None  # As torch does, although other graphs may use it.
 
     def add(self, compute, outputs, uses):
         self.calls.append((compute, outputs))

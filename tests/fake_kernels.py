@@ -82,7 +82,14 @@ def _adam(values, grads, firsts, seconds, largest, counts, *, lr, **options):
     aten._fused_adamw_(values, grads, firsts, seconds, largest, counts, lr=lr, **options)
 
 
+def _mean_pool_grad(dy, x, size, strides, padding, *rest):
+    """In some releases, torch's CUDA kernel for channels last forgets the padding."""
+    dx = aten.avg_pool2d_backward(dy, x, size, strides, padding, *rest)
+    return dx.roll(padding, (2, 3)) if x.stride(1) < x.stride(3) else dx
+
+
 OWN = {
+    aten.avg_pool2d_backward: _mean_pool_grad,
     aten._scaled_dot_product_efficient_attention: _attention,
     aten._scaled_dot_product_efficient_attention_backward: _attention_grad,
     aten._fused_adamw_: _adam,

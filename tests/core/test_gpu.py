@@ -247,13 +247,26 @@ def branch_on_a_result(x, flag):
     return eg.cond(x[0, 0] > 0, lambda: lengthened(x), lambda: -x)
 
 
+def masks_and_positions(x, flag):
+    """As imported models make them."""
+    places = eg.cumulative_sum(eg.astype((x > 0) & ~(x > 1) | (x < -1) ^ flag, eg.int64), axis=1) - 9
+    padded = eg.raw_ops.PadV2(eg.cumulative_sum(x, axis=0), [[0, 0], [1, 2]], -np.float32(3))
+    return padded[:, :40] + eg.astype(places // 4 + places % 3, eg.float32)
+
+
 def trip_to_the_host(x, flag):
     return eg.sort(lengthened(x))
 
 
 @pytest.mark.parametrize(
     ("code", "captures"),
-    [(counted_loop, 1), (branch_on_an_argument, 2), (branch_on_a_result, 0), (trip_to_the_host, 0)],
+    [
+        (counted_loop, 1),
+        (masks_and_positions, 1),
+        (branch_on_an_argument, 2),
+        (branch_on_a_result, 0),
+        (trip_to_the_host, 0),
+    ],
 )
 def test_a_plan_is_a_graph_only_as_far_as_the_host_need_not_follow_it(gpu, code, captures):
     function, found = eg.function(code), []
@@ -287,12 +300,46 @@ def test_a_graph_may_swap_variables_and_serves_each_shape(gpu):
 
 
 def test_a_plan_runs_as_usual_if_its_capture_fails(monkeypatch):
-    monkeypatch.setenv("CAPTURES_FAIL", "1")
+    monkeypatch.setenv("GPU_TROUBLE", "capture")
     with eg.LocalCluster(1, PLUGINS, engine="gpus") as cluster, eg.connect(cluster):
         found, wanted = Training(GPU), Training(LOCAL)
         done = counts(lambda: [(found.step(), wanted.step()) for _ in range(7)])
         assert (done["captures"], done["replays"]) == (1, 0)
         found.assert_agrees_with(wanted)
+
+
+def test_training_goes_on_through_the_host_if_torchs_private_kernels_fail(monkeypatch, capfd):
+    monkeypatch.setenv("GPU_TROUBLE", "kernels")
+    with eg.LocalCluster(1, PLUGINS, engine="gpus") as cluster, eg.connect(cluster):
+        found, wanted = Training(GPU), Training(LOCAL)
+        [(found.step(), wanted.step()) for _ in range(4)]
+        found.assert_agrees_with(wanted)
+    log = capfd.readouterr().err
+    for op in ("_Gelu", "_Attention", "_ApplyAdam"):
+        assert log.count(f" {op} runs on the host, since torch failed: no kernel image") == 1
+
+
+def test_a_graph_outlives_those_that_were_captured_before_and_after_it(gpu):
+    def graphed(shift):
+        function = eg.function(lambda x, flag: lengthened(eg.cond(flag, lambda: x @ x, lambda: x @ x.T)) + shift)
+        return lambda flag: [function(x, eg.asarray(flag)).numpy() - shift for _ in range(4)]
+
+    with eg.device(GPU):
+        x = eg.asarray(content := normal(8, 8))
+        first, kept, last = map(graphed, (1, 2, 3))
+        # Another flag makes a function drop its graph, and capture a new one.
+        for function, flag in [(first, True), (kept, True), (last, True), (first, False), (last, False)]:
+            assert counts(functools.partial(function, flag))["captures"] == 1
+            np.testing.assert_allclose(function(flag)[-1], content @ (content if flag else content.T), atol=1e-5)
+        assert counts(lambda: kept(True))["replays"] == 4
+        np.testing.assert_allclose(kept(True)[-1], content @ content, atol=1e-5)
+
+
+def test_a_graph_that_is_garbage_does_not_break_a_capture(monkeypatch):
+    monkeypatch.setenv("GPU_TROUBLE", "collection")
+    with eg.LocalCluster(1, PLUGINS, engine="gpus") as cluster, eg.connect(cluster):
+        function, x = eg.function(lengthened), eg.asarray(normal(40), device=GPU)
+        assert counts(lambda: [function(x) for _ in range(4)])["replays"] == 2
 
 
 def test_clients_that_share_a_gpu_capture_and_replay_side_by_side(worker):
@@ -383,6 +430,12 @@ def test_max_pooling_with_uneven_padding_stays_on_a_gpu(gpu, attrs):
         np.testing.assert_allclose(y, wanted, 1e-5, 1e-5)
 
 
+@pytest.mark.parametrize("channels", [1, 5])
+def test_the_gradient_of_mean_pooling_heeds_its_padding(gpu, channels):
+    run, x = eg.grad(lambda x: eg.sum(eg.sin(eg.nn.avg_pool2d(x, 3, 1, "same")))), normal(2, 6, 8, channels)
+    np.testing.assert_allclose(run(eg.asarray(x, device=GPU)), run(eg.asarray(x)), atol=1e-5)
+
+
 def test_layer_norm_keeps_a_small_spread_around_a_large_mean(gpu):
     x, weights = 1e4 + normal(5, 300) / 10, normal(5, 300, seed=1)
     run = eg.value_and_grad(lambda x: eg.sum(eg.nn.layer_norm(x) * eg.asarray(weights, dtype=x.dtype)))
@@ -429,11 +482,12 @@ def test_gradients_leave_a_gpu_while_its_backward_pass_goes_on():
             np.testing.assert_allclose(replicas.unpack(y)[1], wanted, atol=1e-4)
 
 
-def test_a_loop_writes_its_rows_in_place_and_leaves_its_argument_alone(gpu):
+@pytest.mark.parametrize("rest", [(), (slice(None),)], ids=["i", "i,:"])
+def test_a_loop_writes_its_rows_in_place_and_leaves_its_argument_alone(gpu, rest):
     @eg.function
     def run(ys, x):
         def body(at, ys, h):
-            ys[at] = h = eg.tanh(x[at] + h)
+            ys[(at, *rest)] = h = eg.tanh(x[at] + h)
             return at + 1, ys, h
 
         return eg.sum(eg.sin(eg.while_loop(lambda at, *_: at < 50, body, (0, eg.asarray(ys, copy=True), x[0]))[1]))
@@ -441,7 +495,10 @@ def test_a_loop_writes_its_rows_in_place_and_leaves_its_argument_alone(gpu):
     given = [eg.asarray(normal(50, 100, seed=seed), device=GPU) for seed in (0, 1)]
     slope = eg.grad(lambda x: run(given[0], x))
     assert counts(lambda: run(*given))["allocated"] < 10 * 50 * 100 * 4
-    found = [slope(given[1]) for _ in range(4)]
+    found = []
+    done = counts(lambda: found.append(slope(given[1])))
+    assert done["allocated"] < 35 * 50 * 100 * 4 and done["waits"] == 0  # A copy in each turn would make it 50 more.
+    found += [slope(given[1]) for _ in range(3)]
     wanted = eg.grad(lambda x: run(eg.asarray(normal(50, 100)), x))(eg.asarray(normal(50, 100, seed=1)))
     np.testing.assert_allclose([each.numpy() for each in found], [wanted.numpy()] * 4, atol=1e-5)
     np.testing.assert_array_equal(given[0], normal(50, 100))
@@ -463,6 +520,13 @@ def test_a_full_gpu_drops_its_graphs_and_training_goes_on(monkeypatch):
             del filling
             np.testing.assert_array_equal(y, 2 * constant)
         found.assert_agrees_with(wanted)
+
+
+def test_small_slices_do_not_fill_a_gpu_with_the_tensors_that_they_came_from(monkeypatch):
+    monkeypatch.setenv("EAGERLY_GPU_MEMORY_LIMIT", "100MiB")
+    with eg.LocalCluster(1, PLUGINS, engine="gpus") as cluster, eg.connect(cluster):
+        corners = [eg.full((2048, 2048), float(at), device=GPU)[-1, :2] for at in range(12)]
+        assert [each.numpy().tolist() for each in corners] == [[at, at] for at in range(12)]
 
 
 def resident_bytes():

@@ -96,6 +96,7 @@ def test_every_sample_holds_on_a_gpu_and_each_kernel_there_takes_some(gpus, tmp_
             lambda x: eg.raw_ops.UnsortedSegmentSum(x[0, 1:], rows, 3),
             lambda x: eg.raw_ops.ScatterNd(rows[:, None], x[0, 1:], (3, 4, 3)),
             lambda x: eg.scan(lambda total, row: (eg.tanh(total + row), total), x[0, 0], x[1])[1],
+            lambda x: x[eg.asarray(rows) // 2 + eg.asarray(rows) % 2],
             lambda x: eg.raw_ops.SplitV(x, (1, 3), 1, num_split=2)[1],
             lambda x: eg.raw_ops.TensorStridedSliceUpdate(x, (0,), (1,), (1,), x[1:] * 2),
         ):

@@ -96,7 +96,7 @@ class _Compiler(Scheduler):
     def _call(self, node: Node, dying: Sequence[Edge]) -> tuple[Kernel | Listed, Sequence[Edge]]:
         if node.op is CHAIN:
             return self._chain(node, dying), node.inputs
-        if node.functions and self._engine.holds_ndarrays and not self._timed:
+        if node.functions and not self._timed:
             kernel = function_ops.consuming(ir.kind_of(node), self._plans_of(node), self._runtime)
             return Listed(kernel, consumes=True), node.inputs
         kernel, arguments = self._kernel(node), list(node.inputs)

@@ -26,6 +26,10 @@ _EXACT: dict[str, Kernel] = {name: getattr(torch, name.lower()) for name in _ANY
     "LogicalOr": torch.logical_or,
     "LogicalXor": torch.logical_xor,
     "LogicalNot": torch.logical_not,
+    "BitwiseAnd": torch.bitwise_and,
+    "BitwiseOr": torch.bitwise_or,
+    "BitwiseXor": torch.bitwise_xor,
+    "Invert": torch.bitwise_not,
     "SelectV2": torch.where,
     "ZerosLike": torch.zeros_like,
     "OnesLike": torch.ones_like,
@@ -76,6 +80,15 @@ KERNELS.update({name: _reduction(reduce) for name, reduce in _REDUCTIONS.items()
 KERNELS["Mean"] = widened(_reduction(torch.mean))
 kernel("ArgMax")(lambda attrs, x, axis: x.argmax(axis).to(TORCH_DTYPES[attrs["output_type"]]))
 kernel("ArgMin")(lambda attrs, x, axis: x.argmin(axis).to(TORCH_DTYPES[attrs["output_type"]]))
+
+
+@kernel("Cumsum")
+def _running_sum(attrs: Attrs, x: Tensor, axis: int) -> Tensor:
+    if attrs["exclusive"]:
+        return None
+    wide = torch.float64 if x.is_floating_point() else None
+    sums = x.flip(axis).cumsum(axis, dtype=wide).flip(axis) if attrs["reverse"] else x.cumsum(axis, dtype=wide)
+    return sums.to(x.dtype)
 
 
 @kernel("_HalfDeviations")

@@ -34,6 +34,14 @@ def _expand_dims(attrs: Attrs, x: Tensor, added: Any) -> Tensor:
     return x
 
 
+@kernel("PadV2")
+def _pad_with(attrs: Attrs, x: Tensor, sides: list[list[int]], value: Tensor) -> Tensor:
+    sizes = [before + size + after for (before, after), size in zip(sides, x.shape, strict=True)]
+    padded = x.new_empty(sizes).copy_(value)
+    padded[tuple(slice(before, before + size) for (before, _), size in zip(sides, x.shape, strict=True))].copy_(x)
+    return padded
+
+
 @kernel("Slice")
 def _block(attrs: Attrs, x: Tensor, begin: list[int], sizes: list[int]) -> Tensor:
     return x[tuple(slice(at, None if size < 0 else at + size) for at, size in zip(begin, sizes, strict=True))]

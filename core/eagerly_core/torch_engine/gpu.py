@@ -1,6 +1,7 @@
 """The engine of one GPU."""
 
 import functools
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -30,6 +31,8 @@ from eagerly_core.torch_engine.table import ARRAY_KERNELS, IN_PLACE, KERNELS, st
 from eagerly_core.torch_engine.tensors import TORCH_DTYPES
 from eagerly_core.variables import VariableHandle
 
+_log = logging.getLogger("eagerly.worker")
+
 
 class GpuEngine(Engine):
     """Its arrays are `GpuArray`s, or NumPy's for constants and for the dtypes that torch lacks."""
@@ -42,6 +45,7 @@ class GpuEngine(Engine):
     def __init__(self, device: Any) -> None:
         self.memory = GpuMemory(device)
         self._streams: Any = None  # Until it is used.
+        self._failed: set[str] = set()  # The ops for which a failure has been logged.
         # Torch would otherwise round float32 to 10 bits in convolutions, and add 16-bit products in 16 bits.
         torch.backends.cudnn.allow_tf32 = False
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
@@ -128,8 +132,12 @@ class GpuEngine(Engine):
                 result = kernel(attrs, *given)
             except torch.OutOfMemoryError:
                 raise
-            except (RuntimeError, IndexError):
-                return None  # Torch lacks the case, or it is a mistake, for which NumPy's kernel has our own error.
+            except (RuntimeError, IndexError) as error:
+                # Torch lacks the case, or it is a mistake, for which NumPy's kernel has our own error.
+                if op.name not in self._failed:
+                    self._failed.add(op.name)
+                    _log.info("%s runs on the host, since torch failed: %s", op.name, str(error))
+                return None
             if result is None or type(result) is GpuArray:
                 return result
             if has_one_output:

@@ -47,7 +47,7 @@ class GpuArray:
         self.dtype: DType = _DTYPES[tensor.dtype] if array is None else array.dtype
         self.shape: tuple[int, ...] = tuple(tensor.shape) if array is None else array.shape
         self.ready: Any = None  # An event, so that a copy to the host need not wait for later kernels.
-        if array is None and tensor.nbytes >= LARGE:
+        if array is None and tensor.untyped_storage().nbytes() >= LARGE:  # A small view may keep much alive.
             memory.track(self)
 
     @property

@@ -7,10 +7,11 @@ meets a wrong index can be thrown away: the plan then runs as usual, and gives t
 
 import collections
 import contextlib
+import gc
 import logging
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -114,20 +115,16 @@ class _Graph:
         self._recording = recording = Recording(streams, [value.on_host for value in values])
         recording.buffers = {storage_of(buffer): at for at, buffer in enumerate(self._buffers)}
         recording.fixed = set(range(len(values))) - variables.keys()
-        with _capturing, _cuda.stream(streams.capture):
-            streams.capture.wait_stream(streams.compute)
-            try:
-                # It finds what cannot be captured before CUDA does, and lets torch's libraries set up for the stream.
-                self._run(plan, variables, is_rehearsal=True)
-            finally:
-                streams.capture.synchronize()
+        # It finds what cannot be captured before CUDA does, and lets torch's libraries set themselves up.
+        self._run(plan, variables, is_rehearsal=True)
+        self._graph = _cuda.CUDAGraph()
+        with _capturing, _without_collection(), _cuda.stream(streams.capture):
+            # Freeing a graph frees the cuBLAS workspace of its stream, even if other graphs use it. So free one now,
+            # and the new graph gets a workspace in its own memory.
+            _capture(_cuda.CUDAGraph(), lambda: torch.zeros(1, device=memory.device))
             _cuda.empty_cache()  # A capture can neither use cached memory nor free it.
-            self._graph = _cuda.CUDAGraph()
-            self._graph.capture_begin(capture_error_mode="thread_local")
-            try:
-                self._outputs, self._written, self._doubt = self._run(plan, variables, is_rehearsal=False)
-            finally:
-                self._graph.capture_end()
+            captured = _capture(self._graph, lambda: self._run(plan, variables, is_rehearsal=False))
+        self._outputs, self._written, self._doubt = captured
         finals = zip(self._written, self._outputs[len(self._outputs) - len(self._written) :], strict=True)
         self._in_place = {at for at, final in finals if _is_same(final, self._buffers[at])}
 
@@ -177,6 +174,26 @@ class _Graph:
             if at in self._in_place:
                 self._holds[at] = weakref.ref(value)
         return results
+
+
+def _capture(graph: Any, work: Callable[[], Any]) -> Any:
+    graph.capture_begin(capture_error_mode="thread_local")
+    try:
+        return work()
+    finally:
+        graph.capture_end()
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Freeing a dead graph would break a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _fits_a_buffer(value: Any) -> bool:

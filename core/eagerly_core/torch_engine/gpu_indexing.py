@@ -60,8 +60,9 @@ def _added_to_zeros(shape: Sequence[int], rows: Tensor, terms: GpuArray, axes: i
 
 
 def _rows(attrs: Attrs, shape: Sequence[int], indices: Sequence[GpuArray]) -> Tensor:
-    """The flat positions that a key picks, if it has a tensor for each of the leading axes and nothing else."""
-    if not indices or filled_key(attrs["key"], [0] * len(indices)) != (*[0] * len(indices), ...):
+    """The flat positions that a key picks, if it has a tensor for each leading axis and takes all of the rest."""
+    rest = filled_key(attrs["key"], [0] * len(indices))[len(indices) :]
+    if not indices or any(each not in (..., slice(None)) for each in rest):
         return None
     rows = None
     for each, size in zip(indices, shape, strict=False):
@@ -129,6 +130,18 @@ def _cross_entropy(memory: GpuMemory, attrs: Attrs, logits: GpuArray, labels: Gp
 def _positions(memory: GpuMemory, attrs: Attrs, x: GpuArray) -> list[GpuArray]:
     """They stay on the host too, where they are checked."""
     return [memory.own(each.reshape(each.shape[axis:])) for axis, each in enumerate(np.indices(x.shape, sparse=True))]
+
+
+def _by_known_divisor(divide: Any) -> Any:
+    def run(memory: GpuMemory, attrs: Attrs, x: GpuArray, y: GpuArray) -> Tensor:
+        is_safe = x.dtype.kind in "iu" and (divisor := y.on_host) is not None and (divisor > 0).all()
+        return divide(x.tensor(), y.tensor()) if is_safe else None
+
+    return run
+
+
+array_kernel("FloorDiv")(_by_known_divisor(torch.floor_divide))
+array_kernel("FloorMod")(_by_known_divisor(torch.remainder))
 
 
 @array_kernel("Range")

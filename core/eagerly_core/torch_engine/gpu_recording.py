@@ -48,7 +48,6 @@ class Recording:
             if not self._is_rehearsal:
                 raise NotRecordableError("it needs a value that its rehearsal did not")
             self.uploads[key] = self._streams.upload(array)
-            self._streams.capture.wait_stream(self._streams.compute)
         return self.uploads[key]
 
     def assume(self, stand_in: Any) -> Array:

@@ -121,6 +121,8 @@ def _mean_pool_grad(attrs: Attrs, sizes: list[int], dy: Tensor) -> Tensor:
     if (how := _pooling(attrs, sizes)) is None:
         return None
     x = _unset_images(attrs, sizes, dy)
+    if any(how[2]):  # In some releases, torch's CUDA kernel for channels last forgets the padding.
+        x = x.new_empty(x.shape)
     return _result(attrs, _aten.avg_pool2d_backward(_images(attrs, dy), x, *how, False, False, None))
 
 
