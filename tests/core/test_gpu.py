@@ -504,6 +504,19 @@ def test_a_loop_writes_its_rows_in_place_and_leaves_its_argument_alone(gpu, rest
     np.testing.assert_array_equal(given[0], normal(50, 100))
 
 
+@only_fake
+def test_the_gradient_of_unrolled_writes_does_not_copy_the_whole_for_each(gpu):
+    def loss(x):
+        ys, h = eg.zeros_like(x), x[0]
+        for at in range(40):
+            ys[at] = h = eg.tanh(x[at] + h)
+        return eg.sum(eg.sin(ys))
+
+    slope, x, found = eg.function(eg.grad(loss)), normal(40, 2000), []
+    assert counts(lambda: found.append(slope(eg.asarray(x, device=GPU))))["allocated"] < 30 * x.nbytes
+    np.testing.assert_allclose(found[0], eg.grad(loss)(eg.asarray(x)), atol=1e-5)
+
+
 def test_a_full_gpu_drops_its_graphs_and_training_goes_on(monkeypatch):
     monkeypatch.setenv("EAGERLY_GPU_MEMORY_LIMIT", "300MiB")
     with eg.LocalCluster(1, PLUGINS, engine="gpus") as cluster, eg.connect(cluster):
@@ -525,7 +538,7 @@ def test_a_full_gpu_drops_its_graphs_and_training_goes_on(monkeypatch):
 def test_small_slices_do_not_fill_a_gpu_with_the_tensors_that_they_came_from(monkeypatch):
     monkeypatch.setenv("EAGERLY_GPU_MEMORY_LIMIT", "100MiB")
     with eg.LocalCluster(1, PLUGINS, engine="gpus") as cluster, eg.connect(cluster):
-        corners = [eg.full((2048, 2048), float(at), device=GPU)[-1, :2] for at in range(12)]
+        corners = [eg.full((2048, 2048), at, device=GPU)[-1, :2] for at in range(12)]
         assert [each.numpy().tolist() for each in corners] == [[at, at] for at in range(12)]
 
 

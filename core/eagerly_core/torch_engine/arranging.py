@@ -7,6 +7,7 @@ from torch.nn import functional
 
 from eagerly_core.library.arranging.slicing import MASKS, decode_key
 from eagerly_core.ops.shape_rules import normalize_axes
+from eagerly_core.specs import LARGE
 from eagerly_core.torch_engine.table import Attrs, kernel, writable
 from eagerly_core.torch_engine.tensors import Tensor
 
@@ -52,7 +53,12 @@ def _part(attrs: Attrs, x: Tensor, *bounds: list[int]) -> Tensor:
     return None if min(bounds[2], default=1) < 0 else x[decode_key(*map(tuple, bounds), *map(attrs.get, MASKS))]
 
 
-kernel("StridedSlice")(_part)
+@kernel("StridedSlice")
+def _slice(attrs: Attrs, x: Tensor, *bounds: list[int]) -> Tensor:
+    """A view would keep `x` from being freed or written in place. Indices stay views, which a graph can check."""
+    part = _part(attrs, x, *bounds)
+    is_small = part is not None and x.is_floating_point() and x.nbytes >= max(LARGE, 4 * part.nbytes)
+    return part.clone() if is_small else part
 
 
 def _written(attrs: Attrs, whole: Tensor, *inputs: Any) -> Tensor:

@@ -248,11 +248,9 @@ def strided_slice_update(
 
 @strided_slice_update.gradient
 def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
-    return [
-        lambda: f.TensorStridedSliceUpdate(dy, *node.inputs[1:4], 0, **_masks_of(node)),
-        *[None] * 3,
-        lambda: _towards_value(f, node, dy),
-    ]
+    # The read goes first, so that the write can be in place.
+    dvalue = _towards_value(f, node, dy) if node.needed[4] else None
+    return [lambda: f.TensorStridedSliceUpdate(dy, *node.inputs[1:4], 0, **_masks_of(node)), *[None] * 3, dvalue]
 
 
 def _block(shape: Sequence[int | None], begin: Sequence[int], size: Sequence[int]) -> tuple[int | None, ...]:
