@@ -10,6 +10,7 @@ import numpy as np
 from eagerly_core.dtypes import Array, DType
 from eagerly_core.engines import engine_named
 from eagerly_core.errors import FailedPreconditionError
+from eagerly_core.stages import Stages, finish
 from eagerly_core.timeline import Timeline
 
 T = TypeVar("T")
@@ -87,12 +88,12 @@ class Runtime:
     def expect(self, task: str, key: str, places: Sequence[Array | None]) -> None:
         """Offers memory for each of the next values from `task`. `receive` may then return a value that lies there."""
 
-    def in_background(self, work: Callable[["Runtime"], T]) -> Callable[[], T]:
+    def in_background(self, work: Callable[["Runtime"], Stages[T]]) -> Callable[[], T]:
         """Begins work that exchanges values with the running op's peers, and returns a call that waits for its result.
 
         It runs before the op next waits for a peer, at the latest. Its failure is the op's, and it ends with the op.
         """
-        result = work(self)
+        result = finish(work(self))
         return lambda: result
 
     def post(self, address: str, key: str, value: Any) -> None:

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from eagerly_core import dtypes
 from eagerly_core.parked import Parked
 from eagerly_core.specs import format_shape
+from eagerly_core.stages import Stages
 
 _INPUTS_SHOWN = 6
 
@@ -104,15 +105,15 @@ class Timeline:
             return Parked(functools.partial(self.run, label, detail, ("op", op_id, task), result.finish))
         return result
 
-    def carried_over(self, work: Callable[[], Any]) -> Callable[[], Any]:
-        """`work`, for another thread, where its transfers still belong to this thread's op."""
+    def carried_over(self, stages: Stages[Any]) -> Stages[Any]:
+        """The stages, for another thread, where their transfers still belong to this thread's op."""
         op_id = self._thread.op_id
 
-        def run() -> Any:
+        def run() -> Stages[Any]:
             self._thread.op_id = op_id
-            return work()
+            return (yield from stages)
 
-        return run
+        return run()
 
     def shadow(self, owner: object, name: str, value: Any) -> None:
         """Hides what the class of `owner` has under `name`, until `stop`."""

@@ -1,15 +1,15 @@
 """A task's part of a collective as two ops of a function, between which the task computes."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 from eagerly_core import dtypes
-from eagerly_core.collectives.parts import PART_ATTRS, collective_part, label_of
+from eagerly_core.collectives.parts import PART_ATTRS, TaskWire, agreed_program, label_of, request_in
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.ops.registry import op
 from eagerly_core.runtime import Runtime
-from eagerly_core.timeline import Label, describe
+from eagerly_core.stages import Stages, finish
+from eagerly_core.timeline import Label, Timeline, describe
 
 
 class _Begun:
@@ -30,12 +30,24 @@ class _Begun:
 )
 def begin_collective(inputs: list[Any], like: list[Any], *, runtime: Runtime, **attrs: Any) -> _Begun:
     """Starts what `_CollectivePart` does. No other collective may use its `channel` until it has ended."""
+    tasks, ranks = attrs["tasks"], attrs["ranks"]
+    program = agreed_program(request_in(attrs), attrs["T"], attrs["shapes"], ranks, tasks)
+    if program is None or attrs["timeout"] or len(set(tasks)) == 1:
+        raise InvalidArgumentError("only a collective of several tasks, with known shapes and no timeout, can be begun")
 
-    def work(own: Runtime) -> Any:
-        run, timeline = functools.partial(collective_part.kernel, inputs, like, runtime=own, **attrs), own.timeline
-        return run() if timeline is None else timeline.run(Label(*label_of(attrs)), describe(inputs), (), run)
+    def work(own: Runtime) -> Stages[Any]:
+        stages = program.in_stages(inputs, TaskWire(own, tasks, ranks, attrs["channel"]), own)
+        return (
+            stages if own.timeline is None else _timed(stages, own.timeline, Label(*label_of(attrs)), describe(inputs))
+        )
 
     return _Begun(runtime.in_background(work))
+
+
+def _timed(stages: Stages[Any], timeline: Timeline, label: Label, detail: str) -> Stages[Any]:
+    for _ in range(2):
+        yield timeline.run(label, detail, (), next, stages)
+    return timeline.run(label, detail, (), finish, stages)
 
 
 @op(

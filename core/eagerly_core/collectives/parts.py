@@ -114,7 +114,7 @@ def _stated_views(request: Request, T: Sequence[DType], shapes: Sequence[Shape],
 
 
 @functools.lru_cache(maxsize=128)
-def _agreed_program(
+def agreed_program(
     request: Request, T: tuple[DType, ...], shapes: tuple[Shape, ...], ranks: tuple[int, ...], tasks: tuple[str, ...]
 ) -> Program | None:
     """None if the client did not know every shape, so that the members must compare them first."""
@@ -146,7 +146,7 @@ def collective_part(inputs: list[Any], like: list[Any], *, runtime: Runtime, **a
     if attrs["timeout"]:
         _call_roll(request, tasks, ranks, attrs["timeout"], runtime)
     wire = TaskWire(runtime, tasks, ranks, attrs["channel"])
-    program = _agreed_program(request, attrs["T"], attrs["shapes"], ranks, tasks)
+    program = agreed_program(request, attrs["T"], attrs["shapes"], ranks, tasks)
     if program is None:
         own = views_of(request, list(map(spec_of, like or inputs)), len(ranks))
         program = program_for(_share_views(dict(zip(ranks, own, strict=True)), request.size, wire), ranks, tasks)
@@ -157,7 +157,7 @@ def collective_part(inputs: list[Any], like: list[Any], *, runtime: Runtime, **a
 def _(attrs: Mapping[str, Any], runtime: Runtime) -> Kernel | None:
     """The usual part needs no roll call and no comparing, and what is left costs about as much as finding that out."""
     tasks, ranks, count, channel = attrs["tasks"], attrs["ranks"], len(attrs["T"]), attrs["channel"]
-    program = _agreed_program(request_in(attrs), attrs["T"], attrs["shapes"], ranks, tasks)
+    program = agreed_program(request_in(attrs), attrs["T"], attrs["shapes"], ranks, tasks)
     if program is None or attrs["timeout"]:
         return None
     return lambda *inputs: program.run(inputs[:count], TaskWire(runtime, tasks, ranks, channel), runtime)

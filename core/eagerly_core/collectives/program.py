@@ -14,6 +14,7 @@ from eagerly_core.collectives.views import REDUCTIONS, Request, View, output_sha
 from eagerly_core.dtypes import Array, DType
 from eagerly_core.runtime import Runtime
 from eagerly_core.specs import LARGE
+from eagerly_core.stages import Stages, finish
 
 # Tensors of one dtype are copied into shared messages up to this size. A larger one travels in place.
 FUSED_BYTES = 4 << 20
@@ -67,6 +68,8 @@ class _Bucket(NamedTuple):
     dtype: DType
     members: list[_Member]
     steps: list[tuple[int, Step]]
+    # The same steps: those before the first receive, the middle, and those after the last send.
+    stages: tuple[list[tuple[int, Step]], ...]
 
 
 class Program:
@@ -93,7 +96,10 @@ class Program:
             members.append(_Member(rank, [place * count + i for i in indices], given, taken, sum(taken.blocks())))
             schedule = _schedule(self._request, rank, given.blocks(), taken.blocks(), dtype.itemsize)
             steps += [(rank, step) for step in schedule]
-        return _Bucket(dtype, members, sorted(steps, key=lambda entry: entry[1].time))
+        steps.sort(key=lambda entry: entry[1].time)
+        first = next((at for at, (_, step) in enumerate(steps) if step.receive is not None), len(steps))
+        last = max([first, *(at + 1 for at, (_, step) in enumerate(steps) if step.send)])
+        return _Bucket(dtype, members, steps, (steps[:first], steps[first:last], steps[last:]))
 
     def _block_sizes(self, shapes: Sequence[Any], rank: int) -> tuple[list[int], list[int]]:
         if not self._request.has_axis:
@@ -103,10 +109,14 @@ class Program:
         return [rows * width for rows in given], [rows * width for rows in taken]
 
     def run(self, inputs: Sequence[Any], wire: Wire, runtime: Runtime) -> list[Any]:
+        return finish(self.in_stages(inputs, wire, runtime, pause=False))
+
+    def in_stages(self, inputs: Sequence[Any], wire: Wire, runtime: Runtime, pause: bool = True) -> Stages[list[Any]]:
         results, axis = list(inputs), self._axis
         if axis:
             inputs = [np.moveaxis(each, axis, 0) for each in inputs]
-        for dtype, members, steps in self._buckets:
+        for bucket in self._buckets:
+            dtype, members, steps, (opening, middle, closing) = bucket
             sources, outputs = {}, {}
             for rank, positions, given, _, length in members:
                 if len(positions) == 1:
@@ -116,7 +126,15 @@ class Program:
                 outputs[rank] = runtime.allocate((length,), dtype, True)
             if length * dtype.itemsize >= LARGE and not dtype.hasobject:
                 _offer_outputs(steps, outputs, wire)
-            self._follow(steps, sources, outputs, wire, runtime)
+            carried: dict[int, Any] = {}
+            if pause:
+                self._follow(opening, sources, outputs, carried, wire, runtime)
+                if bucket is self._buckets[0]:
+                    yield
+                self._follow(middle, sources, outputs, carried, wire, runtime)
+                if bucket is self._buckets[-1]:
+                    yield
+            self._follow(closing if pause else steps, sources, outputs, carried, wire, runtime)
             for rank, positions, _, taken, _ in members:
                 flats = [outputs[rank]] if len(positions) == 1 else taken.unfuse(outputs[rank])
                 for place, i in enumerate(positions):
@@ -129,10 +147,10 @@ class Program:
         steps: Sequence[tuple[int, Step]],
         sources: dict[int, Array],
         outputs: dict[int, Array],
+        carried: dict[int, Any],
         wire: Wire,
         runtime: Runtime,
     ) -> None:
-        carried: dict[int, Any] = {}
         for rank, (_, receive, take, put, send, carry, completes) in steps:
             theirs: Any = None if receive is None else wire.receive(receive, rank)
             mine = None if take is None else (carried if carry else sources)[rank][take]

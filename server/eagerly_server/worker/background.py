@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from eagerly_core.errors import CancelledError, EagerlyError, as_error
+from eagerly_core.stages import Stages, finish
 
 _THREADS = 2  # One exchange fills the link while the other waits for an answer.
 T = TypeVar("T")
@@ -23,13 +24,13 @@ class Background:
         self._abort = abort
         self._threads = ThreadPoolExecutor(_THREADS, "eagerly-exchange")
 
-    def add(self, work: Callable[[], T]) -> Callable[[], T]:
+    def add(self, work: Stages[T]) -> Callable[[], T]:
         return self._threads.submit(self._run, work).result
 
-    def _run(self, work: Callable[[], T]) -> T:
+    def _run(self, work: Stages[T]) -> T:
         try:
             with np.errstate(all="ignore"):
-                return work()
+                return finish(work)
         except Exception as exception:
             self._abort(as_error(exception))
             raise
@@ -49,9 +50,9 @@ class Deferred:
     """
 
     def __init__(self) -> None:
-        self._queue: list[tuple[Future[Any], Callable[[], Any]]] = []
+        self._queue: list[tuple[Future[Any], Stages[Any]]] = []
 
-    def add(self, work: Callable[[], T]) -> Callable[[], T]:
+    def add(self, work: Stages[T]) -> Callable[[], T]:
         future = Future[T]()
         self._queue.append((future, work))
 
@@ -63,10 +64,15 @@ class Deferred:
         return wait
 
     def catch_up(self) -> None:
-        queue, self._queue = self._queue[::-1], []
-        while queue:
-            future, work = queue.pop()  # Each lets go of its inputs before the next begins.
-            future.set_result(work())
+        """Each is a stage ahead of the next, so what a stage receives has mostly arrived already."""
+        queue, self._queue = self._queue, []
+        for turn in range(len(queue) + 2 if queue else 0):
+            for at in (turn, turn - 1):
+                if 0 <= at < len(queue):
+                    next(queue[at][1])
+            if turn >= 2:
+                future, work = queue[turn - 2]
+                future.set_result(finish(work))
 
     def stop(self) -> None:
         self._queue.clear()

@@ -1,6 +1,5 @@
 """The runtime that a worker's kernels see: peers, shared memory and cancellation."""
 
-import functools
 import math
 import threading
 import time
@@ -14,6 +13,7 @@ from eagerly_core.errors import CancelledError, DeadlineExceededError, EagerlyEr
 from eagerly_core.names import LOCAL_TASK
 from eagerly_core.runtime import Runtime, Watch
 from eagerly_core.specs import LARGE
+from eagerly_core.stages import Stages
 from eagerly_core.transport.addresses import split_address
 from eagerly_core.transport.lanes import Lane
 from eagerly_core.transport.link import Link
@@ -217,15 +217,14 @@ class PeerRuntime(Runtime):
     def expect(self, task: str, key: str, places: Sequence[Array | None]) -> None:
         self.mailbox.expect(self._op_id, task, key, [each if each is None else each.view(np.uint8) for each in places])
 
-    def in_background(self, work: Callable[[Runtime], T]) -> Callable[[], T]:
+    def in_background(self, work: Callable[[Runtime], Stages[T]]) -> Callable[[], T]:
         if not self._peers:
             return super().in_background(work)
         if self._begun is None:
             # Where GPUs compute, the cores are free for threads.
             defers = self._shares_memory_with_peers() and not self.engine.gpus()
             self._begun = Deferred() if defers else Background(self._abort)
-        run = functools.partial(work, self)
-        return self._begun.add(run if self.timeline is None else self.timeline.carried_over(run))
+        return self._begun.add(work(self) if self.timeline is None else self.timeline.carried_over(work(self)))
 
     def _shares_memory_with_peers(self) -> bool:
         """It has links only to those that it has sent to, so the others are judged by their addresses."""
