@@ -14,8 +14,9 @@ from eagerly_core.graph.ir import Edge, Function, Node
 from eagerly_core.library.control.identity import const
 from eagerly_core.specs import LARGE
 
-# A bucket is full at this size, or with more members at one that gives each a large chunk.
-_LEAST_BYTES = 1 << 20
+# From this size, copying a tensor into a bucket costs more than its own messages do. A bucket is full at twice that.
+# With many members both are larger, so that each member's chunk is.
+_ALONE_FROM = 1 << 20
 # How many cheap ops between a gradient and its all-reduce, such as a cast and a scaling, move up with it.
 _MOST_MOVED = 6
 
@@ -80,12 +81,13 @@ class _Pass:
     def _buckets(self, node: Node) -> Iterator[tuple[int, list[int]]]:
         tensors = _by_tensor(node, node.inputs)
         ready = [max(self._ready(edge.node) for edge in edges) for edges in tensors]
-        full = min(max(_LEAST_BYTES, node.attrs["size"] * LARGE), FUSED_BYTES)
+        alone = min(max(_ALONE_FROM, node.attrs["size"] * LARGE), FUSED_BYTES)
+        full = min(2 * alone, FUSED_BYTES)
         bucket: list[int] = []
         used = 0
         for index in sorted(range(len(tensors)), key=ready.__getitem__):
             nbytes = tensors[index][0].spec.nbytes or 0
-            if nbytes >= full:  # Alone, it travels without a copy.
+            if nbytes >= alone:
                 yield ready[index], [index]
                 continue
             bucket.append(index)

@@ -13,7 +13,7 @@ from eagerly import errors
 from faults import cutting
 from support import PLUGINS, ROOT, T0, T1, TASKS, serving
 
-WIDTH, LAYERS = 384, 6  # Two weights fill a bucket.
+WIDTH, LAYERS = 448, 9  # Three weights fill a bucket.
 _rng = np.random.default_rng(0)
 WEIGHTS = [(_rng.normal(size=(WIDTH, WIDTH)) / WIDTH**0.5).astype(np.float32) for _ in range(LAYERS)]
 BATCH = _rng.normal(size=(12, WIDTH)).astype(np.float32)
