@@ -21,7 +21,7 @@ def begin(op: Any, attrs: Attrs, runtime: Any, *inputs: Any) -> Any:
         def on_host(own: Any) -> Any:
             for values in lists:
                 values[:] = [each.load() if type(each) is GpuArray else each for each in values]
-            return work(own)
+            return (yield from work(own))
 
         return runtime.in_background(on_host)
 
