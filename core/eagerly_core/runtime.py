@@ -45,8 +45,11 @@ class Host:
         self.reserve(nbytes)
         return contextlib.nullcontext()
 
-    def in_parallel(self, work: Callable[[Sequence[T]], object], items: Sequence[T]) -> None:
-        """Calls `work` on runs of the items, in as many threads as the process has cores of its own."""
+    def in_parallel(self, work: Callable[[Sequence[T]], object], items: Sequence[T], multiplies: bool = False) -> None:
+        """Calls `work` on runs of the items, in as many threads as the process has cores of its own.
+
+        An item is a tile's work, or if it `multiplies`, several small matrix products.
+        """
         work(items)
 
     def check_after(self, nbytes: int) -> None:

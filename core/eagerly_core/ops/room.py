@@ -23,9 +23,9 @@ def room(nbytes: int) -> contextlib.AbstractContextManager[None]:
     return _NO_CLAIM if nbytes < LARGE or this_thread.host is None else this_thread.host.claim(nbytes)
 
 
-def in_parallel(work: Callable[[Sequence[Any]], object], items: Sequence[Any]) -> None:
+def in_parallel(work: Callable[[Sequence[Any]], object], items: Sequence[Any], multiplies: bool = False) -> None:
     """`Host.in_parallel`, for a kernel that takes no runtime."""
     if this_thread.host is None:
         work(items)
     else:
-        this_thread.host.in_parallel(work, items)
+        this_thread.host.in_parallel(work, items, multiplies)

@@ -2,6 +2,7 @@
 
 import contextvars
 import copy
+import functools
 import os
 import sys
 import threading
@@ -20,7 +21,7 @@ from eagerly_server.worker.listener import workers_on_this_host
 from eagerly_server.worker.memory import Claim, Memory
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
-_ITEMS_FOR_A_THREAD = 4
+_TILES_FOR_A_THREAD = 4
 T = TypeVar("T")
 _limiting = threading.Lock()
 
@@ -56,8 +57,20 @@ class WorkerHost(Host):
         if not self.memory.is_granted(nbytes):
             self.memory.reserve(0)
 
-    def in_parallel(self, work: Callable[[Sequence[T]], object], items: Sequence[T]) -> None:
-        count = min(self._threads[0], len(items) // _ITEMS_FOR_A_THREAD) or 1
+    def in_parallel(self, work: Callable[[Sequence[T]], object], items: Sequence[T], multiplies: bool = False) -> None:
+        count = min(self._threads[0], len(items) // (1 if multiplies else _TILES_FOR_A_THREAD))
+        if count < 2:
+            work(items)
+        elif multiplies:  # BLAS would otherwise make the threads take turns with its own.
+            _limit(_blas(), 1)
+            try:
+                self._share_out(work, items, count)
+            finally:
+                _limit(_blas(), self._threads[0])
+        else:
+            self._share_out(work, items, count)
+
+    def _share_out(self, work: Callable[[Sequence[T]], object], items: Sequence[T], count: int) -> None:
         first, *others = (items[len(items) * at // count : len(items) * (at + 1) // count] for at in range(count))
         # A copy of the context carries NumPy's error state along.
         futures = [self._helpers.submit(contextvars.copy_context().run, work, run) for run in others]
@@ -90,9 +103,18 @@ class WorkerHost(Host):
         threads = min(self._fixed_threads or max(1, cores // workers_on_this_host()), cores)
         self._threads[0] = threads
         self.engine.use_threads(threads)
-        # From threadpoolctl 3.8 on, only one live thread may set OpenBLAS's limit, and others are ignored.
-        release = getattr(threadpoolctl.OpenBLASController, "clear_controlling_thread", lambda force: None)
-        with _limiting:
-            release(force=True)
-            threadpoolctl.threadpool_limits(threads)
-            release(force=True)
+        _limit(threadpoolctl.ThreadpoolController(), threads)
+
+
+@functools.cache
+def _blas() -> threadpoolctl.ThreadpoolController:
+    return threadpoolctl.ThreadpoolController().select(user_api="blas")
+
+
+def _limit(libraries: threadpoolctl.ThreadpoolController, threads: int) -> None:
+    # From threadpoolctl 3.8 on, only one live thread may set OpenBLAS's limit, and others are ignored.
+    release = getattr(threadpoolctl.OpenBLASController, "clear_controlling_thread", lambda force: None)
+    with _limiting:
+        release(force=True)
+        libraries.limit(limits=threads)
+        release(force=True)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from eagerly_core.dtypes import Array
 from eagerly_core.library.linalg.matmul import LONGEST_PRODUCT, product, unchecked_product
 from eagerly_core.ops.floats import is_moderate, total
+from eagerly_core.ops.room import in_parallel
 
 QUERIES_AT_ONCE, SCORES_AT_ONCE = 128, 1 << 16
 # A row whose largest score is between these needs no shift to keep its powers in range.
@@ -17,25 +18,27 @@ _LOWEST_PEAK, _HIGHEST_PEAK = -10, 60
 _FUTURE = ~np.tri(QUERIES_AT_ONCE, dtype=bool)
 
 
-def _blocks(q: Array, k: Array, causal: bool, kept: Array | None) -> Iterator[tuple[Any, Any, Any]]:
-    """For each block of queries: its index, that of the keys that it sees, and its weights' part of `kept`.
+def _for_blocks(work: Callable[..., None], q: Array, k: Array, causal: bool, kept: Array | None) -> None:
+    """Calls `work` with each block of queries' index, that of the keys that it sees, and its part of `kept`.
 
-    The arrays have heads first. A head's last queries come first, since they see the most keys.
+    The arrays have heads first. One thread takes all of a head's blocks, from the last, which sees the most keys.
     """
-    (batch, heads, queries, _), keys, used = q.shape, k.shape[2], 0
+    (batch, heads, queries, _), keys = q.shape, k.shape[2]
     halved = causal and queries >= QUERIES_AT_ONCE // 2  # The first half then skips half the keys.
     rows = math.ceil(queries / max(math.ceil(queries / QUERIES_AT_ONCE), 1 + halved))
     width = max(SCORES_AT_ONCE // (rows * keys), 1)
     items = max(width // heads, 1)
-    starts = range(0, batch, items), range(0, heads, width), range(0, queries, rows)[::-1]
-    for item, head, row in itertools.product(*starts):
-        own = np.s_[item : item + items, head : head + width, row : row + rows]
-        seen = (*own[:2], slice(row + rows if causal else keys))
-        if kept is None:
-            yield own, seen, None
-        else:
-            shape = (*q[own].shape[:3], k[seen].shape[2])
-            yield own, seen, kept[used : (used := used + math.prod(shape))].reshape(shape)
+
+    def run(starts: Sequence[tuple[int, int]]) -> None:
+        for item, head in starts:
+            used = (item * heads + head) * queries * keys
+            for row in range(0, queries, rows)[::-1]:
+                own = np.s_[item : item + items, head : head + width, row : row + rows]
+                seen = (*own[:2], slice(row + rows if causal else keys))
+                shape = (*q[own].shape[:3], k[seen].shape[2])
+                work(own, seen, None if kept is None else kept[used : (used := used + math.prod(shape))].reshape(shape))
+
+    in_parallel(run, list(itertools.product(range(0, batch, items), range(0, heads, width))), multiplies=True)
 
 
 def _weights(
@@ -70,9 +73,12 @@ def forward(q: Array, k: Array, v: Array, bias: Array, scale: float, causal: boo
     result = np.empty((*q.shape[:3], v.shape[3]), q.dtype)
     q, k, v, y = (each.swapaxes(1, 2) for each in (q, k, v, result))
     offsets = np.empty((*q.shape[:3], 1), q.dtype)
-    for own, seen, space in _blocks(q, k, causal, kept):
+
+    def work(own: Any, seen: Any, space: Array | None) -> None:
         weights, offsets[own] = _weights(q, k, bias, own, seen, space, scale, causal)
         unchecked_product(weights, v[seen], y[own])
+
+    _for_blocks(work, q, k, causal, kept)
     return [result, offsets] if is_moderate(result) else None
 
 
@@ -83,7 +89,8 @@ def backward(
         return None
     results = [np.empty(q.shape, q.dtype), np.zeros(k.shape, q.dtype), np.zeros(v.shape, q.dtype)]
     q, k, v, dy, dq, dk, dv = (each.swapaxes(1, 2) for each in (q, k, v, dy, *results))
-    for own, seen, weights in _blocks(q, k, causal, kept):
+
+    def work(own: Any, seen: Any, weights: Array | None) -> None:
         if weights is None:
             weights = _weights(q, k, bias, own, seen, None, scale, causal)[0]
         dscores = (dy[own] * scale) @ v[seen].mT
@@ -96,4 +103,6 @@ def backward(
                 unchecked_product(a, b, out)
             else:
                 out += unchecked_product(a, b)
+
+    _for_blocks(work, q, k, causal, kept)
     return results if all(map(is_moderate, results)) else None
