@@ -332,3 +332,30 @@ def test_adam_on_a_large_variable_takes_the_same_steps_and_leaves_earlier_reads_
         return w.numpy()
 
     np.testing.assert_allclose(trained(T0), trained(LOCAL), atol=1e-6)
+
+
+@WAYS
+@pytest.mark.parametrize("engine", ["numpy", "torch"])
+def test_a_worker_with_several_threads_trains_as_the_client_does(engine, compiled):
+    images, start = normal(8, 16, 16, 32), [normal(3, 3, 32, 192) / 17, normal(192, 3072) / 14, normal(192) + 2]
+
+    def train():
+        filters, weights, scale = variables = list(map(eg.Variable, start))
+        optimizer = eg.optim.Adam(variables, 1e-3)
+
+        def step(x):
+            with eg.GradientTape() as tape:
+                x = eg.nn.gelu(eg.nn.batch_norm(eg.nn.conv2d(x, filters, padding="same"), scale))
+                heads = eg.reshape(x, (16, 128, 4, 48))
+                mixed = eg.reshape(eg.nn.attention(heads, heads / 4, heads, causal=True), (16, 128, 192))
+                loss = eg.mean(eg.square(eg.nn.layer_norm(mixed) @ weights - 1))
+            optimizer.apply(gradients := tape.gradient(loss, variables))
+            return loss, *gradients
+
+        step = eg.function(step) if compiled else step
+        return [each.numpy() for _ in range(2) for each in step(eg.asarray(images))]
+
+    expected = train()
+    with eg.LocalCluster(1, engine=engine, threads=2) as cluster, eg.connect(cluster), eg.device(T0):
+        for found, wanted in zip(train(), expected, strict=True):
+            np.testing.assert_allclose(found, wanted, atol=2e-4 * abs(wanted).max())

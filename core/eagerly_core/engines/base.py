@@ -4,7 +4,7 @@ Outside its engine, an array is known only by its `dtype`, which is NumPy's, and
 """
 
 import abc
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,8 +27,6 @@ class Engine(abc.ABC):
     holds_ndarrays = False
     # Its arrays count towards the worker's memory limit.
     uses_host_memory = True
-    # If it holds NumPy's arrays: the ops for which it has kernels of its own, which a plan must not replace.
-    own_kernels: Collection[str] = ()
 
     @abc.abstractmethod
     def from_host(self, array: Array) -> Any:
@@ -81,6 +79,10 @@ class Engine(abc.ABC):
     def allocate(self, op: Any, output: Spec, runtime: Any) -> Any:
         """An uninitialised array that is cheap to send, if the op's kernel takes one as `out=`. Else None."""
         return None
+
+    def reuses_work(self, op: Any) -> bool:
+        """Whether a plan may follow the op's `reuse`, whose kernels are NumPy's."""
+        return self.holds_ndarrays
 
     def overwrites(self, op: Any) -> bool:
         """Whether the op's kernel takes, after its inputs, an array to write to, which may be one of those inputs."""

@@ -55,7 +55,7 @@ def compile_plan(function: Function, runtime: Runtime, timed: bool = False) -> P
 class _Compiler(Scheduler):
     def __init__(self, function: Function, runtime: Runtime, plans: dict[Function, Plan], timed: bool) -> None:
         if runtime.engine.holds_ndarrays and not timed:
-            function = fuse(reuse_work(function, runtime.engine.own_kernels))
+            function = fuse(reuse_work(function, runtime.engine))
         super().__init__(function)
         self._runtime, self._plans, self._timed = runtime, plans, timed
         self._engine = runtime.engine

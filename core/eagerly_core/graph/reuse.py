@@ -1,16 +1,16 @@
-"""The pass that lets a forward op keep what its gradient op would otherwise compute again. No result changes."""
+"""The pass that lets a forward op keep what its gradient op would otherwise compute again."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+from eagerly_core.engines import Engine
 from eagerly_core.graph import ir
 from eagerly_core.graph.ir import Edge, Function, Node
 from eagerly_core.ops.registry import Op, Reuse
 
 
-def reuse_work(function: Function, spared: Collection[str]) -> Function:
-    """The gradient ops that are named in `spared` stay as they are."""
-    rules = {node: rule for node in function.nodes if (rule := node.op.reuse) and node.op.name not in spared}
+def reuse_work(function: Function, engine: Engine) -> Function:
+    rules = {node: rule for node in function.nodes if (rule := node.op.reuse) and engine.reuses_work(node.op)}
     if not rules:
         return function
     wanted = {rule.forward for rule in rules.values()}

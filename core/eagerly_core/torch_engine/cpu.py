@@ -12,7 +12,8 @@ from eagerly_core.engines.base import Kernel
 from eagerly_core.engines.numpy import NumPyEngine
 from eagerly_core.library.state.optimizer_ops import adam_in_tiles, adam_step, apply_adam
 from eagerly_core.ops.floats import is_moderate
-from eagerly_core.torch_engine.cpu_kernels import FASTER
+from eagerly_core.specs import Spec
+from eagerly_core.torch_engine.cpu_kernels import FASTER, has_threads
 from eagerly_core.torch_engine.gpu import GpuEngine
 from eagerly_core.torch_engine.gpu_array import GpuArray
 from eagerly_core.torch_engine.table import static_inputs
@@ -22,7 +23,6 @@ from eagerly_core.torch_engine.tensors import as_array, as_tensor
 class TorchEngine(NumPyEngine):
     # With fewer elements than this in every input, calling torch costs more than it saves.
     smallest = 1 << 13
-    own_kernels = FASTER.keys()
 
     def __init__(self) -> None:
         self._gpus = self.find_gpus()
@@ -52,6 +52,12 @@ class TorchEngine(NumPyEngine):
         tensors = ([as_tensor(x)] for x in (value, grad, m, v))
         torch._fused_adamw_(*tensors, [], [torch.tensor(float(count))], **options)
 
+    def reuses_work(self, op: Any) -> bool:
+        return op.name not in FASTER or not has_threads()
+
+    def allocate(self, op: Any, output: Spec, runtime: Any) -> Array | None:
+        return None if op.name in FASTER and has_threads() else super().allocate(op, output, runtime)
+
     def bind(self, op: Any, attrs: Mapping[str, Any], runtime: Any) -> Kernel:
         if op is apply_adam:
             return lambda var, m, v, step, *rest: adam_step(self._adam, var, m, v, step, list(rest[:-1]), rest[-1])
@@ -61,10 +67,10 @@ class TorchEngine(NumPyEngine):
         statics = static_inputs(op, attrs)
         has_one_output, smallest = op.signature.has_one_output, self.smallest
 
-        def run(*inputs: Array) -> Any:
+        def run(*inputs: Array, **out: Array) -> Any:
             sizes = [x.size for x in inputs]
-            if max(sizes) < smallest or not min(sizes):
-                return usual(*inputs)
+            if out or max(sizes) < smallest or not min(sizes):
+                return usual(*inputs, **out)
             given = zip(inputs, statics, strict=True)
             result = faster(attrs, *[x.tolist() if is_static else as_tensor(x) for x, is_static in given])
             if result is not None:

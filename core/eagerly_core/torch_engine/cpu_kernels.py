@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from eagerly_core.library.linalg.matmul import LONGEST_PRODUCT
 from eagerly_core.ops.registry import Kernel
 from eagerly_core.torch_engine import arithmetic, images  # noqa: F401
 from eagerly_core.torch_engine.layers import heads_first
@@ -67,8 +68,21 @@ def _normalize_grad(attrs: Attrs, dy: Tensor, y: Tensor, spread: Tensor) -> Any:
     return _norm_backward(dy, y, y.shape[-1:], *moments, None, None, [True, False, False])[0].div_(spread)
 
 
+def has_threads() -> bool:
+    """If so, torch does the products too. Its idle threads spin, and would hold up those of NumPy's BLAS."""
+    return bool(torch.get_num_threads() > 1)
+
+
+def _product(name: str, turned: str) -> Kernel:
+    def run(attrs: Attrs, x: Tensor, y: Tensor) -> Any:
+        is_short = x.shape[-2 if attrs[turned] else -1] <= LONGEST_PRODUCT
+        return KERNELS[name](attrs, x, y) if is_short and has_threads() else None
+
+    return run
+
+
 def _to_filter(attrs: Attrs, x: Tensor, sizes: list[int], dy: Tensor) -> Any:
-    return KERNELS["Conv2DBackpropFilter"](attrs, x, sizes, dy) if sizes[2] < _MANY_CHANNELS else None
+    return KERNELS["Conv2DBackpropFilter"](attrs, x, sizes, dy) if sizes[2] < _MANY_CHANNELS or has_threads() else None
 
 
 def _mean_pool_grad(attrs: Attrs, sizes: list[int], dy: Tensor) -> Any:
@@ -81,6 +95,8 @@ _AS_THEY_ARE = (
     "DepthwiseConv2dNativeBackpropFilter MaxPool MaxPoolGrad Erf Erfc Softplus"
 )
 FASTER: dict[str, Kernel] = {name: KERNELS[name] for name in _AS_THEY_ARE.split()} | {
+    "MatMul": _product("MatMul", "transpose_a"),
+    "BatchMatMulV2": _product("BatchMatMulV2", "adj_x"),
     "Conv2DBackpropFilter": _to_filter,
     "AvgPoolGrad": _mean_pool_grad,
     "Softmax": _on_short_rows(KERNELS["Softmax"]),

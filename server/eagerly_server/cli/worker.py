@@ -74,8 +74,9 @@ def worker(
     lifetime = Lifetime()
     job, task, listen = place_of_worker(server_def, job, task, listen, coordinator)
     advertise = _advertised(advertise, listen)
-    # OpenBLAS's idle threads otherwise spin for tens of milliseconds, on cores that other workers need.
+    # OpenBLAS's and torch's idle threads otherwise spin for milliseconds, on cores that other threads and workers need.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "19")
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     if threads:
         # Set before NumPy loads, so that its BLAS never starts the threads that it will not use.
         os.environ.update(dict.fromkeys(_BLAS_VARIABLES, str(threads)))

@@ -15,6 +15,8 @@ from eagerly_core.ops.room import in_parallel
 QUERIES_AT_ONCE, SCORES_AT_ONCE = 128, 1 << 16
 # A row whose largest score is between these needs no shift to keep its powers in range.
 _LOWEST_PEAK, _HIGHEST_PEAK = -10, 60
+# With more, a block for each thread would take much memory, and BLAS's own threads do well on it.
+_MOST_KEYS_IN_THREADS = 4096
 _FUTURE = ~np.tri(QUERIES_AT_ONCE, dtype=bool)
 
 
@@ -38,7 +40,11 @@ def _for_blocks(work: Callable[..., None], q: Array, k: Array, causal: bool, kep
                 shape = (*q[own].shape[:3], k[seen].shape[2])
                 work(own, seen, None if kept is None else kept[used : (used := used + math.prod(shape))].reshape(shape))
 
-    in_parallel(run, list(itertools.product(range(0, batch, items), range(0, heads, width))), multiplies=True)
+    starts = list(itertools.product(range(0, batch, items), range(0, heads, width)))
+    if keys > _MOST_KEYS_IN_THREADS:
+        run(starts)
+    else:
+        in_parallel(run, starts, multiplies=True)
 
 
 def _weights(

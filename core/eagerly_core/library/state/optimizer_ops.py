@@ -1,6 +1,6 @@
 """Optimizer steps as single ops, so that a step on one variable is made or skipped as a whole."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from eagerly_core.library.state.variable_ops import checked_rows
 from eagerly_core.ops import scratch
 from eagerly_core.ops.axes import ELEMENTWISE
 from eagerly_core.ops.registry import op
-from eagerly_core.ops.room import room
+from eagerly_core.ops.room import in_parallel, room
 from eagerly_core.specs import Spec, spec_of
 from eagerly_core.variables import VariableHandle
 
@@ -75,9 +75,12 @@ def _adam(value: Array, m: Array, v: Array, count: int, grad: Array, settings: l
 
 
 def adam_in_tiles(value: Array, m: Array, v: Array, count: int, grad: Array, settings: list[Any]) -> None:
-    for tile in tiles_of(grad.shape, (), TILE_BYTES // m.itemsize):
-        key: Any = (*tile, ...)
-        value[key] -= _adam(value[key], m[key], v[key], count, grad[key], settings)
+    def work(tiles: Sequence[tuple[slice, ...]]) -> None:
+        for tile in tiles:
+            key: Any = (*tile, ...)
+            value[key] -= _adam(value[key], m[key], v[key], count, grad[key], settings)
+
+    in_parallel(work, list(tiles_of(grad.shape, (), TILE_BYTES // m.itemsize)))
 
 
 _ADAM_INPUTS = "var: resource, m: resource, v: resource, step: resource, settings: Tsettings, grad: T"
