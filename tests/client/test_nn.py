@@ -361,3 +361,13 @@ def test_groups_give_what_a_filter_with_zeros_between_them_does(device, groups, 
 
     for found, expected in zip(*(eg.grad(f, (0, 1))(x, filters) for f in (grouped, dense)), strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-12)
+
+
+@pytest.mark.parametrize("padding", ["same", 2])
+@pytest.mark.parametrize("groups", [1, 3])
+@pytest.mark.parametrize("shape", [(2, 0, 5, 3), (2, 5, 0, 3)])
+def test_images_with_an_empty_side_have_gradients(device, shape, groups, padding):
+    x, filters = eg.ones(shape), eg.ones((3, 3, 3 // groups, 3))
+    dx, dfilters = eg.grad(lambda x, w: eg.sum(eg.nn.conv2d(x, w, 1, padding, groups=groups)), (0, 1))(x, filters)
+    assert dx.numpy().shape == shape
+    np.testing.assert_array_equal(dfilters.numpy(), np.zeros(filters.shape))

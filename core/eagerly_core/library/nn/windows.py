@@ -81,7 +81,7 @@ class Windows:
         """Windows over the outputs that give, for each input, those that saw it. There are none for a stride."""
         spans = [(axis.taps - 1) * axis.dilation for axis in self._axes]
         sides = [(span - axis.before, span - axis.after) for span, axis in zip(spans, self._axes, strict=True)]
-        if any(axis.stride > 1 for axis in self._axes) or min(map(min, sides)) < 0:
+        if any(axis.stride > 1 for axis in self._axes) or min(map(min, sides)) < 0 or 0 in self._extent:
             return None
         sides.insert(0 if self._channels_first else len(sides), (0, 0))
         padding = {"padding": "EXPLICIT", "explicit_paddings": [0, 0, *itertools.chain(*sides)]}
