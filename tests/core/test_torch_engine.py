@@ -359,3 +359,23 @@ def test_a_worker_with_several_threads_trains_as_the_client_does(engine, compile
     with eg.LocalCluster(1, engine=engine, threads=2) as cluster, eg.connect(cluster), eg.device(T0):
         for found, wanted in zip(train(), expected, strict=True):
             np.testing.assert_allclose(found, wanted, atol=2e-4 * abs(wanted).max())
+
+
+@pytest.mark.parametrize(("side", "channels", "groups"), [(400, 3, 1), (400, 3, 3), (12, 512, 1)])
+def test_long_sums_in_a_convolution_keep_their_digits_on_the_cpu(gpus, side, channels, groups):
+    def results(dtype):
+        x = eg.full((1, side, side, channels), np.float32(0.1).item(), dtype=dtype)
+        filters = eg.full((3, 3, channels // groups, channels), np.float32(0.7).item(), dtype=dtype)
+        slopes = eg.grad(lambda x, w: eg.sum(eg.nn.conv2d(x, w, groups=groups)) * 0.375, (0, 1))(x, filters)
+        return eg.nn.conv2d(x, filters, groups=groups), *slopes
+
+    with eg.device(T0):
+        for found, exact in zip(results(eg.float32), results(eg.float64), strict=True):
+            np.testing.assert_allclose(found.numpy(), exact.numpy(), rtol=6e-6)
+
+
+def test_max_pooling_has_the_same_gradient_on_both_engines_for_values_that_are_not_finite(gpus):
+    x = normal(2, 33, 33, 8)
+    x[0, :2, :2], x[1, -1] = np.nan, -np.inf
+    slope = eg.grad(lambda x: eg.sum(eg.nn.max_pool2d(x, 3, 2, "same")))
+    np.testing.assert_array_equal(slope(eg.asarray(x, device=T0)).numpy(), slope(eg.asarray(x)).numpy())

@@ -1,8 +1,10 @@
 """The float32 kernels that are faster on a CPU than NumPy's, and as accurate.
 
-GELU is not among them: torch's fused kernel loses the digits of negative inputs.
+GELU is not among them, since torch's kernel loses the digits of negative inputs. Nor is a filter's gradient, for which
+torch keeps one running total over all of a batch's positions.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -19,14 +21,12 @@ _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 _norm_backward = torch.ops.aten.native_layer_norm_backward.default
 # The backward kernel finds the weights from the rounded offsets, so larger ones would cost it digits.
 _LARGEST_OFFSET = 32
-# Softmax and norms add a row in a few running totals, which lose digits if it is longer.
-_LONGEST_ROW = 1024
-# From here on, a filter's gradient is faster as BLAS's product.
-_MANY_CHANNELS = 32
+# Torch adds terms up in one or a few running totals, which lose digits if there are more.
+_LONGEST_SUM = 1024
 
 
 def _on_short_rows(kernel: Kernel) -> Kernel:
-    return lambda attrs, x: kernel(attrs, x) if x.shape[-1] <= _LONGEST_ROW else None
+    return lambda attrs, x: kernel(attrs, x) if x.shape[-1] <= _LONGEST_SUM else None
 
 
 def _operands(*tensors: Tensor) -> list[Tensor]:
@@ -62,7 +62,7 @@ def _attention_grad(
 
 def _normalize_grad(attrs: Attrs, dy: Tensor, y: Tensor, spread: Tensor) -> Any:
     """Torch's kernel normalizes its input again, which a mean of 0 and a spread of 1 make it skip."""
-    if not attrs["centred"] or y.shape[-1] > _LONGEST_ROW:
+    if not attrs["centred"] or y.shape[-1] > _LONGEST_SUM:
         return None
     moments = torch.zeros_like(spread), torch.ones_like(spread)
     return _norm_backward(dy, y, y.shape[-1:], *moments, None, None, [True, False, False])[0].div_(spread)
@@ -81,8 +81,18 @@ def _product(name: str, turned: str) -> Kernel:
     return run
 
 
-def _to_filter(attrs: Attrs, x: Tensor, sizes: list[int], dy: Tensor) -> Any:
-    return KERNELS["Conv2DBackpropFilter"](attrs, x, sizes, dy) if sizes[2] < _MANY_CHANNELS or has_threads() else None
+def _convolve(attrs: Attrs, x: Tensor, w: Tensor) -> Any:
+    return KERNELS["Conv2D"](attrs, x, w) if math.prod(w.shape[:3]) <= _LONGEST_SUM else None
+
+
+def _to_images(attrs: Attrs, sizes: list[int], w: Tensor, dy: Tensor) -> Any:
+    terms = w.numel() // sizes[attrs["data_format"].index("C")]
+    return KERNELS["Conv2DBackpropInput"](attrs, sizes, w, dy) if terms <= _LONGEST_SUM else None
+
+
+def _max_pool_grad(attrs: Attrs, x: Tensor, pooled: Tensor, dy: Tensor) -> Any:
+    """Torch has other winners for windows of NaN or of minus infinity."""
+    return KERNELS["MaxPoolGrad"](attrs, x, pooled, dy) if pooled.sum().isfinite() else None
 
 
 def _mean_pool_grad(attrs: Attrs, sizes: list[int], dy: Tensor) -> Any:
@@ -90,14 +100,13 @@ def _mean_pool_grad(attrs: Attrs, sizes: list[int], dy: Tensor) -> Any:
     return KERNELS["AvgPoolGrad"](attrs, sizes, dy) if attrs["ksize"] != attrs["strides"] else None
 
 
-_AS_THEY_ARE = (
-    "Conv2D Conv2DBackpropInput DepthwiseConv2dNative DepthwiseConv2dNativeBackpropInput "
-    "DepthwiseConv2dNativeBackpropFilter MaxPool MaxPoolGrad Erf Erfc Softplus"
-)
+_AS_THEY_ARE = "DepthwiseConv2dNative DepthwiseConv2dNativeBackpropInput MaxPool Erf Erfc Softplus"
 FASTER: dict[str, Kernel] = {name: KERNELS[name] for name in _AS_THEY_ARE.split()} | {
     "MatMul": _product("MatMul", "transpose_a"),
     "BatchMatMulV2": _product("BatchMatMulV2", "adj_x"),
-    "Conv2DBackpropFilter": _to_filter,
+    "Conv2D": _convolve,
+    "Conv2DBackpropInput": _to_images,
+    "MaxPoolGrad": _max_pool_grad,
     "AvgPoolGrad": _mean_pool_grad,
     "Softmax": _on_short_rows(KERNELS["Softmax"]),
     "LogSoftmax": _on_short_rows(KERNELS["LogSoftmax"]),
