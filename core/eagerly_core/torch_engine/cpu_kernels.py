@@ -75,8 +75,9 @@ def has_threads() -> bool:
 
 def _product(name: str, turned: str) -> Kernel:
     def run(attrs: Attrs, x: Tensor, y: Tensor) -> Any:
-        is_short = x.shape[-2 if attrs[turned] else -1] <= LONGEST_PRODUCT
-        return KERNELS[name](attrs, x, y) if is_short and has_threads() else None
+        # A plan has its own shortcut for small operands, and must give what ops one by one do.
+        suits = x.shape[-2 if attrs[turned] else -1] <= LONGEST_PRODUCT < max(x.numel(), y.numel())
+        return KERNELS[name](attrs, x, y) if suits and has_threads() else None
 
     return run
 
