@@ -75,8 +75,8 @@ def worker(
     job, task, listen = place_of_worker(server_def, job, task, listen, coordinator)
     advertise = _advertised(advertise, listen)
     # OpenBLAS's and torch's idle threads otherwise spin for milliseconds, on cores that other threads and workers need.
-    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "19")
-    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "17")
+    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
     if threads:
         # Set before NumPy loads, so that its BLAS never starts the threads that it will not use.
         os.environ.update(dict.fromkeys(_BLAS_VARIABLES, str(threads)))
