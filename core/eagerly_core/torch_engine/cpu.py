@@ -13,11 +13,15 @@ from eagerly_core.engines.numpy import NumPyEngine
 from eagerly_core.library.state.optimizer_ops import adam_in_tiles, adam_step, apply_adam
 from eagerly_core.ops.floats import is_moderate
 from eagerly_core.specs import Spec
-from eagerly_core.torch_engine.cpu_kernels import FASTER, has_threads
+from eagerly_core.torch_engine.cpu_kernels import FASTER, WITH_THREADS
 from eagerly_core.torch_engine.gpu import GpuEngine
 from eagerly_core.torch_engine.gpu_array import GpuArray
 from eagerly_core.torch_engine.table import static_inputs
 from eagerly_core.torch_engine.tensors import as_array, as_tensor
+
+
+def _has_threads() -> bool:
+    return bool(torch.get_num_threads() > 1)
 
 
 class TorchEngine(NumPyEngine):
@@ -53,15 +57,15 @@ class TorchEngine(NumPyEngine):
         torch._fused_adamw_(*tensors, [], [torch.tensor(float(count))], **options)
 
     def reuses_work(self, op: Any) -> bool:
-        return op.name not in FASTER or not has_threads()
+        return op.name not in FASTER or not _has_threads()
 
     def allocate(self, op: Any, output: Spec, runtime: Any) -> Array | None:
-        return None if op.name in FASTER and has_threads() else super().allocate(op, output, runtime)
+        return None if op.name in WITH_THREADS and _has_threads() else super().allocate(op, output, runtime)
 
     def bind(self, op: Any, attrs: Mapping[str, Any], runtime: Any) -> Kernel:
         if op is apply_adam:
             return lambda var, m, v, step, *rest: adam_step(self._adam, var, m, v, step, list(rest[:-1]), rest[-1])
-        usual, faster = super().bind(op, attrs, runtime), FASTER.get(op.name)
+        usual, faster = super().bind(op, attrs, runtime), (WITH_THREADS if _has_threads() else FASTER).get(op.name)
         if faster is None or attrs["T"] != dtypes.float32:
             return usual
         statics = static_inputs(op, attrs)

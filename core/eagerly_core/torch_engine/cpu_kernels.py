@@ -68,16 +68,11 @@ def _normalize_grad(attrs: Attrs, dy: Tensor, y: Tensor, spread: Tensor) -> Any:
     return _norm_backward(dy, y, y.shape[-1:], *moments, None, None, [True, False, False])[0].div_(spread)
 
 
-def has_threads() -> bool:
-    """If so, torch does the products too. Its idle threads spin, and would hold up those of NumPy's BLAS."""
-    return bool(torch.get_num_threads() > 1)
-
-
 def _product(name: str, turned: str) -> Kernel:
     def run(attrs: Attrs, x: Tensor, y: Tensor) -> Any:
         # A plan has its own shortcut for small operands, and must give what ops one by one do.
         suits = x.shape[-2 if attrs[turned] else -1] <= LONGEST_PRODUCT < max(x.numel(), y.numel())
-        return KERNELS[name](attrs, x, y) if suits and has_threads() else None
+        return KERNELS[name](attrs, x, y) if suits else None
 
     return run
 
@@ -103,8 +98,6 @@ def _mean_pool_grad(attrs: Attrs, sizes: list[int], dy: Tensor) -> Any:
 
 _AS_THEY_ARE = "DepthwiseConv2dNative DepthwiseConv2dNativeBackpropInput MaxPool Erf Erfc Softplus"
 FASTER: dict[str, Kernel] = {name: KERNELS[name] for name in _AS_THEY_ARE.split()} | {
-    "MatMul": _product("MatMul", "transpose_a"),
-    "BatchMatMulV2": _product("BatchMatMulV2", "adj_x"),
     "Conv2D": _convolve,
     "Conv2DBackpropInput": _to_images,
     "MaxPoolGrad": _max_pool_grad,
@@ -114,4 +107,9 @@ FASTER: dict[str, Kernel] = {name: KERNELS[name] for name in _AS_THEY_ARE.split(
     "_NormalizeGrad": _normalize_grad,
     "_Attention": _attention,
     "_AttentionGrad": _attention_grad,
+}
+# With several threads torch does the products too: its idle threads spin, and would hold up those of NumPy's BLAS.
+WITH_THREADS = FASTER | {
+    "MatMul": _product("MatMul", "transpose_a"),
+    "BatchMatMulV2": _product("BatchMatMulV2", "adj_x"),
 }
