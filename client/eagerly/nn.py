@@ -29,7 +29,7 @@ from eagerly._math.arguments import (
     tensors,
 )
 from eagerly._math.channels import standardized_channels
-from eagerly._math.statistics import standardized
+from eagerly._math.statistics import affine, standardized
 from eagerly._runtime import nests
 from eagerly._runtime.literals import Constant
 from eagerly._runtime.local import LITERALS
@@ -139,13 +139,13 @@ def layer_norm(
     """(x - mean) / sqrt(variance + epsilon) * scale + offset, with the mean and variance taken along `axis`."""
     x, epsilon = _floats(x), _epsilon(epsilon)
     is_last = axis == -1 or (x.ndim and integers(axis, "an axis") in ((-1,), (x.ndim - 1,)))
-    return _affine(_normalized(x, epsilon, centred=True) if is_last else standardized(x, axis, epsilon), scale, offset)
+    return affine(_normalized(x, epsilon, centred=True) if is_last else standardized(x, axis, epsilon), scale, offset)
 
 
 @public
 def rms_norm(x: ArrayLike, /, scale: Any = None, *, epsilon: float = 1e-6) -> Tensor:
     """x / sqrt(mean(x ** 2) + epsilon) * scale, with the mean taken along the last axis."""
-    return _affine(_normalized(_floats(x), _epsilon(epsilon), centred=False), scale, None)
+    return affine(_normalized(_floats(x), _epsilon(epsilon), centred=False), scale, None)
 
 
 @public
@@ -170,7 +170,7 @@ def batch_norm(
     if not training:
         if mean is None or variance is None:
             raise InvalidArgumentError("without training, it needs mean and variance")
-        return _affine(cast((x - mean) / xp.sqrt(variance + epsilon), x.dtype), scale, offset)
+        return affine(cast((x - mean) / xp.sqrt(variance + epsilon), x.dtype), scale, offset)
     if rank_of(x) < 2:
         raise InvalidArgumentError(f"needs a batch axis and a channel axis, but the input is {x._spec}")
     if not all(kept is None or isinstance(kept, Variable) for kept in (mean, variance)):
@@ -192,11 +192,6 @@ def _epsilon(given: float) -> float:
 def _normalized(x: Tensor, epsilon: float, centred: bool) -> Tensor:
     wide = cast(x, WIDER.get(x.dtype, x.dtype))  # The gradient reads the result, and needs more than 16 bits of it.
     return cast(raw_ops._Normalize(wide, centred=centred, epsilon=epsilon)[0], x.dtype)
-
-
-def _affine(y: Tensor, scale: Any, offset: Any) -> Tensor:
-    y = y if scale is None else y * scale
-    return y if offset is None else y + offset
 
 
 @public

@@ -7,7 +7,7 @@ from typing import Any
 from eagerly._math.arguments import cast
 from eagerly._math.creation import ones, zeros
 from eagerly._math.manipulation import reshape
-from eagerly._math.statistics import mean, standardized, var
+from eagerly._math.statistics import affine, mean, standardized, var
 from eagerly._tensor import Operand, Tensor, raw_ops
 from eagerly_core.ops.floats import WIDER
 
@@ -34,10 +34,8 @@ def standardized_channels(
             lambda correction: raw_ops.StopGradient(variance) / (1 - correction / count),
         )
     axes, wide = tuple(range(x.ndim - 1)), cast(raw_ops.StopGradient(x), WIDER.get(x.dtype, x.dtype))
-    y = standardized(x, axes, epsilon)
-    y = y if scale is None else y * scale
     return (
-        y if offset is None else y + offset,
+        affine(standardized(x, axes, epsilon), scale, offset),
         lambda: mean(wide, axis=axes),
         lambda correction: var(wide, axis=axes, correction=correction),
     )

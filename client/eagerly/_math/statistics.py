@@ -152,6 +152,12 @@ def standardized(x: Tensor, axis: Axes, epsilon: float) -> Tensor:
     )
 
 
+def affine(x: Tensor, scale: Any, offset: Any) -> Tensor:
+    """x * scale + offset, where either may be None."""
+    x = x if scale is None else x * scale
+    return x if offset is None else x + offset
+
+
 def length(x: Tensor, axis: Axes | None, keepdims: bool) -> Tensor:
     """The Euclidean norm, in the dtype of `x`."""
     return _reduce("_SumOfSquares", x, axis, keepdims, 1.0, root=True)

@@ -1,7 +1,7 @@
 """Arrays for the samples of ops. They are float64, so that finite differences can check gradients on them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,3 +34,14 @@ def bools(*shape: int, seed: int = 0) -> Array:
 def each(function: Callable[..., Any]) -> Callable[..., Array]:
     """An `expect` that applies a function of Python scalars to every element of the broadcast inputs."""
     return lambda *inputs: np.array(np.asarray(np.frompyfunc(function, len(inputs), 1)(*inputs)).tolist())
+
+
+def slopes(function: Callable[..., Any], inputs: Sequence[Array], dy: Array) -> list[Array]:
+    """The gradient for each input of `function`'s first result, by imaginary steps, which lose no digits."""
+    found = [np.empty(x.shape) for x in inputs]
+    for at, slope in enumerate(found):
+        for index in np.ndindex(slope.shape):
+            moved = [x.astype(complex) for x in inputs]
+            moved[at][index] += 1e-20j
+            slope[index] = (function(*moved)[0] * dy).sum().imag / 1e-20
+    return found

@@ -18,7 +18,6 @@ from eagerly_core.torch_engine.tensors import Tensor
 
 _forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-_norm_backward = torch.ops.aten.native_layer_norm_backward.default
 # The backward kernel finds the weights from the rounded offsets, so larger ones would cost it digits.
 _LARGEST_OFFSET = 32
 # Torch adds terms up in one or a few running totals, which lose digits if there are more.
@@ -61,11 +60,7 @@ def _attention_grad(
 
 
 def _normalize_grad(attrs: Attrs, dy: Tensor, y: Tensor, spread: Tensor) -> Any:
-    """Torch's kernel normalizes its input again, which a mean of 0 and a spread of 1 make it skip."""
-    if not attrs["centred"] or y.shape[-1] > _LONGEST_SUM:
-        return None
-    moments = torch.zeros_like(spread), torch.ones_like(spread)
-    return _norm_backward(dy, y, y.shape[-1:], *moments, None, None, [True, False, False])[0].div_(spread)
+    return KERNELS["_NormalizeGrad"](attrs, dy, y, spread) if attrs["centred"] and y.shape[-1] <= _LONGEST_SUM else None
 
 
 def _product(name: str, turned: str) -> Kernel:

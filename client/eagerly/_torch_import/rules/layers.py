@@ -7,6 +7,7 @@ from eagerly import _math as xp
 from eagerly import nn
 from eagerly._math.arguments import cast
 from eagerly._math.channels import standardized_channels
+from eagerly._math.statistics import affine
 from eagerly._tensor import Tensor, raw_ops
 from eagerly._torch_import.rules.table import Ints, rule, wide, with_axis
 from eagerly_core import dtypes
@@ -15,17 +16,12 @@ rule("_softmax")(lambda x, axis, _: xp.reshape(nn.softmax(with_axis(x), axis), x
 rule("_log_softmax")(lambda x, axis, _: xp.reshape(nn.log_softmax(with_axis(x), axis), x.shape) if x.size else x)
 
 
-def _affine(x: Tensor, scale: Any, offset: Any) -> Tensor:
-    x = x if scale is None else x * scale
-    return x if offset is None else x + offset
-
-
 @rule("linear.default")
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if weight.ndim == 1:
-        return _affine(x @ weight, None, bias)
+        return affine(x @ weight, None, bias)
     rows = raw_ops.MatMul(xp.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1])), weight, transpose_b=True)
-    return _affine(xp.reshape(rows, (*x.shape[:-1], len(weight))), None, bias)
+    return affine(xp.reshape(rows, (*x.shape[:-1], len(weight))), None, bias)
 
 
 def _merged(x: Tensor, count: int) -> Tensor:
@@ -43,13 +39,13 @@ def _normalized(x: Tensor, epsilon: float, centred: bool = True) -> Any:
 
 @rule("layer_norm")
 def layer_norm(x: Tensor, shape: Ints, scale: Any, offset: Any, epsilon: float, cudnn: bool = False) -> Tensor:
-    return _affine(_shaped(_normalized(_merged(x, len(shape)), epsilon), x.shape), scale, offset)
+    return affine(_shaped(_normalized(_merged(x, len(shape)), epsilon), x.shape), scale, offset)
 
 
 @rule("rms_norm")
 def _(x: Tensor, shape: Ints, scale: Any, epsilon: float | None) -> Tensor:
     epsilon = float(xp.finfo(wide(x).dtype).eps) if epsilon is None else epsilon
-    return _affine(_shaped(_normalized(_merged(x, len(shape)), epsilon, centred=False), x.shape), scale, None)
+    return affine(_shaped(_normalized(_merged(x, len(shape)), epsilon, centred=False), x.shape), scale, None)
 
 
 def _moments(x: Tensor, axes: tuple[int, ...], keep: bool = False) -> tuple[Tensor, Tensor]:
@@ -75,7 +71,7 @@ def _grouped(x: Tensor, groups: int) -> Tensor:
 @rule("group_norm")
 def group_norm(x: Tensor, groups: int, scale: Any, offset: Any, epsilon: float, cudnn: bool = False) -> Tensor:
     y = xp.reshape(_normalized(_grouped(x, groups), epsilon), x.shape)
-    return _affine(y, by_channel(scale, x), by_channel(offset, x))
+    return affine(y, by_channel(scale, x), by_channel(offset, x))
 
 
 @rule("native_group_norm")
@@ -89,8 +85,8 @@ def batch_norm(x: Tensor, scale: Any, offset: Any, mean: Any, variance: Any, *se
     """The result, the batch's mean and inverse deviation, and the new running mean and variance."""
     training, momentum, epsilon = settings
     if not training:
-        factor = _affine((wide(variance) + epsilon) ** -0.5, scale, None)
-        y = _affine(wide(x) - by_channel(mean, x), by_channel(factor, x), by_channel(offset, x))
+        factor = affine((wide(variance) + epsilon) ** -0.5, scale, None)
+        y = affine(wide(x) - by_channel(mean, x), by_channel(factor, x), by_channel(offset, x))
         return [y, mean[:0], mean[:0], mean, variance]
     scale, offset = (None if each is None else wide(each) for each in (scale, offset))
     y, own_mean, own_variance = standardized_channels(xp.moveaxis(wide(x), 1, -1), scale, offset, float(epsilon))
@@ -148,13 +144,13 @@ def _(logits: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int,
     count: Any = math.prod(logits.shape[:-1])
     if target.dtype in dtypes.FLOAT:
         shares = xp.moveaxis(target, axis, -1) * (1 - smoothing) + smoothing / classes
-        losses = -xp.sum(_affine(nn.log_softmax(logits) * shares, weight, None), axis=-1)
+        losses = -xp.sum(affine(nn.log_softmax(logits) * shares, weight, None), axis=-1)
     else:
         counted = target != ignored
         shares = cast(counted, logits.dtype) if weight is None else xp.take(weight, target * counted) * counted
         losses, count = nn.cross_entropy(logits, target, ignore_index=ignored), xp.sum(shares)
         losses = losses if weight is None else losses * shares
         if smoothing:
-            spread = xp.mean(_affine(nn.log_softmax(logits), weight, None), axis=-1)
+            spread = xp.mean(affine(nn.log_softmax(logits), weight, None), axis=-1)
             losses = (1 - smoothing) * losses - smoothing * xp.where(counted, spread, 0)
     return losses if reduction == 0 else xp.sum(losses) / count if reduction == 1 else xp.sum(losses)

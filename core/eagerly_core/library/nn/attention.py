@@ -7,6 +7,7 @@ may see no key gives zeros. The kernels work on a block of queries at a time, so
 both, since they spare some engines' kernels a pass.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -21,6 +22,7 @@ from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.floats import WIDER, noise
 from eagerly_core.ops.formulas import by_formula, fused
 from eagerly_core.ops.registry import Node, Op, Reuse, Sample
+from eagerly_core.ops.samples import slopes
 from eagerly_core.ops.shape_rules import require_broadcast_to, require_rank
 from eagerly_core.ops.signature import Signature
 from eagerly_core.specs import Shape, Spec, compatible, format_shape
@@ -79,8 +81,7 @@ def _scratch(inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:
     return scratch.arrays(inputs=1)(inputs, outputs) + 3 * scores * max(inputs[0].dtype.itemsize, 4)
 
 
-def _by_definition(inputs: Sequence[Any], causal: bool) -> list[Any]:
-    q, k, v, bias = inputs
+def _by_definition(q: Array, k: Array, v: Array, *, bias: Array, causal: bool) -> list[Any]:
     weights = np.exp(np.einsum("bihd,bjhd->bhij", q, k) / 2 + bias)
     weights = np.tril(weights) if causal else weights
     totals = weights.sum(-1, keepdims=True)
@@ -91,19 +92,10 @@ def _samples(backward: bool) -> list[Sample]:
     samples = []
     for causal, bias in ((False, noise(2, 1, 2, 3)), (True, np.zeros((1, 1, 1, 1)))):
         inputs, dy = [noise(2, 2, 1, 2), noise(2, 3, 1, 2), noise(2, 3, 1, 1), bias], noise(2, 2, 1, 1)
-        expect = _by_definition(inputs, causal)
-
-        def slope(at: int, index: Any, inputs: Any = inputs, dy: Any = dy, causal: bool = causal) -> Any:
-            """By a step along the imaginary axis, which loses no digits."""
-            moved = [x.astype(complex) for x in inputs]
-            moved[at][index] += 1e-20j
-            return (_by_definition(moved, causal)[0] * dy).sum().imag / 1e-20
-
+        define = functools.partial(_by_definition, bias=bias, causal=causal)
+        expect = define(*inputs[:3])
         if backward:
-            slopes = [
-                np.reshape([slope(at, i) for i in np.ndindex(x.shape)], x.shape) for at, x in enumerate(inputs[:3])
-            ]
-            inputs, expect = [*inputs, *expect, dy], slopes
+            inputs, expect = [*inputs, *expect, dy], slopes(define, inputs[:3], dy)
         samples.append(Sample(*inputs, scale=0.5, causal=causal, expect=expect))
     return samples
 

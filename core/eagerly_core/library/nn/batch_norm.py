@@ -10,33 +10,31 @@ import numpy as np
 from eagerly_core import dtypes
 from eagerly_core.dtypes import Array
 from eagerly_core.engines.tiles import TILE_BYTES
+from eagerly_core.library.nn.normalization import SMALLEST_VARIANCE, length_along
 from eagerly_core.ops import scratch
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.floats import is_moderate, noise, total
 from eagerly_core.ops.formulas import by_formula, fused
-from eagerly_core.ops.gradient_tools import cast, size_along
 from eagerly_core.ops.registry import Node, Sample
 from eagerly_core.ops.room import in_parallel
+from eagerly_core.ops.samples import slopes
 from eagerly_core.ops.shape_rules import require_rank
 from eagerly_core.specs import Shape, Spec, merge_shapes
 
 _ATTRS = "epsilon: float = 0; T: {float}"
-# Below this, squares may have been lost to underflow.
-_SMALLEST_VARIANCE = 1e-25
 _BLOCK = 32  # So many rows are added up in their own dtype.
 
 
 def _standardized(f: OpBuilder, x: Any, epsilon: float) -> tuple[Any, Any, Any]:
-    """Also gives the spread and the variance. It works in halves, since a deviation may not fit the dtype."""
-    halves, count = f._HalfDeviations(x, 0), size_along(f, x, 0)
-    count = float(count) if type(count) is int else cast(f, count, dtypes.float64)
-    half = f._SumOfSquares(halves, 0, count, root=True, epsilon=epsilon / 4)
-    return halves / half, half * 2, f._SumOfSquares(halves, 0, count / 4)
+    """Also gives the spread and the halved deviations. A whole deviation may not fit the dtype."""
+    halves = f._HalfDeviations(x, 0)
+    half = f._SumOfSquares(halves, 0, length_along(f, x, 0, dtypes.float64), root=True, epsilon=epsilon / 4)
+    return halves / half, half * 2, halves
 
 
 def _forward(f: OpBuilder, x: Any, scale: Any, offset: Any, *, epsilon: float) -> list[Any]:
-    y, _, variance = _standardized(f, x, epsilon)
-    return [y * scale + offset, f.Mean(x, 0), variance]
+    y, _, halves = _standardized(f, x, epsilon)
+    return [y * scale + offset, f.Mean(x, 0), f._SumOfSquares(halves, 0, length_along(f, x, 0, dtypes.float64) / 4)]
 
 
 def _backward(f: OpBuilder, dy: Any, x: Any, scale: Any, *, epsilon: float) -> list[Any]:
@@ -77,7 +75,7 @@ def _statistics(x: Array, *others: Array, epsilon: float) -> list[Array] | None:
     by_term = zip(*_in_tiles(short_sums, [x, *others], [rough]), strict=True)
     rest, square, *more = (np.concatenate(sums).sum(0, np.float64) / len(x) for sums in by_term)
     variance = square - rest**2
-    is_usual = is_moderate(square) and (variance + epsilon).min() > _SMALLEST_VARIANCE and (rest**2 <= variance).all()
+    is_usual = is_moderate(square) and (variance + epsilon).min() > SMALLEST_VARIANCE and (rest**2 <= variance).all()
     return [rough, rest, variance, *more] if is_usual else None
 
 
@@ -102,16 +100,9 @@ def _by_definition(x: Array, scale: Array, offset: Array) -> list[Any]:
 
 def _samples(backward: bool) -> list[Sample]:
     inputs, dy = [noise(4, 3), noise(3), noise(3, seed=1)], noise(4, 3, seed=1)
-    expect = _by_definition(*inputs)
-    if not backward:
-        return [Sample(*inputs, epsilon=0.25, expect=expect)]
-    slopes = [np.empty(x.shape) for x in inputs]
-    for at, slope in enumerate(slopes):
-        for index in np.ndindex(slope.shape):  # By a step along the imaginary axis, which loses no digits.
-            moved = [x.astype(complex) for x in inputs]
-            moved[at][index] += 1e-20j
-            slope[index] = (_by_definition(*moved)[0] * dy).sum().imag / 1e-20
-    return [Sample(dy, *inputs[:2], epsilon=0.25, expect=slopes)]
+    if backward:
+        return [Sample(dy, *inputs[:2], epsilon=0.25, expect=slopes(_by_definition, inputs, dy))]
+    return [Sample(*inputs, epsilon=0.25, expect=_by_definition(*inputs))]
 
 
 @fused(

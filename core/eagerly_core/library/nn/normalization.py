@@ -18,18 +18,20 @@ from eagerly_core.specs import Shape, Spec, merge_shapes
 # BLAS adds up a row in a few running totals, which keep their digits for rows up to this length.
 _LONGEST_ROW = 4096
 # Below this, squares may have been lost to underflow.
-_SMALLEST_VARIANCE = 1e-25
+SMALLEST_VARIANCE = 1e-25
 
 
-def _length(f: OpBuilder, x: Any, dtype: dtypes.DType) -> Any:
-    length = size_along(f, x, -1)
+def length_along(f: OpBuilder, x: Any, axis: int, dtype: dtypes.DType) -> Any:
+    length = size_along(f, x, axis)
     return float(length) if type(length) is int else cast(f, length, dtype)
 
 
 def _forward(f: OpBuilder, x: Any, *, centred: bool, epsilon: float) -> list[Any]:
     # In halves, since a deviation may not fit the dtype.
     halves = f._HalfDeviations(x, -1) if centred else x * 0.5
-    half = f._SumOfSquares(halves, -1, _length(f, x, dtypes.float64), keep_dims=True, root=True, epsilon=epsilon / 4)
+    half = f._SumOfSquares(
+        halves, -1, length_along(f, x, -1, dtypes.float64), keep_dims=True, root=True, epsilon=epsilon / 4
+    )
     return [halves / half, half * 2]
 
 
@@ -76,7 +78,7 @@ def normalize(x: Array, *, centred: bool, epsilon: float) -> Any:
         y = x - _row_means(x, ones)
         y -= _row_means(y, ones)
     variance = _row_means(y, y) + epsilon
-    if not (is_moderate(variance) and variance.min() > _SMALLEST_VARIANCE):
+    if not (is_moderate(variance) and variance.min() > SMALLEST_VARIANCE):
         return None
     spread = np.sqrt(variance)
     return [np.divide(y, spread, y if centred else None), spread]
@@ -88,7 +90,7 @@ def _(f: OpBuilder, node: Node, dy: Any, dspread: Any) -> list[Any]:
     dx = None if dy is None else f._NormalizeGrad(dy, y, spread, centred=node.attrs["centred"])
     if dspread is None:
         return [dx]
-    widening = y * (dspread / _length(f, y, y.dtype))
+    widening = y * (dspread / length_along(f, y, -1, y.dtype))
     return [widening if dx is None else dx + widening]
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from eagerly_core.dtypes import Array, DType
 from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.library.arranging.slicing import along
 from eagerly_core.library.nn.bias import DATA_FORMAT
 from eagerly_core.library.nn.convolution import sizes_of, stated_sizes
 from eagerly_core.library.nn.windows import ANY_PADDING, PADDING, VOLUME_FORMAT, Windows, spatial
@@ -45,7 +46,7 @@ def _folded(combine: np.ufunc, windows: Windows, padded: Array) -> Array:
     """One axis at a time, which takes fewer steps than a whole window has elements."""
     result, dtype = padded, accumulator(padded.dtype, windows.size) if combine is np.add else padded.dtype
     for axis, spans in enumerate(windows.spans(), 1):
-        first, *others = (result[(slice(None),) * axis + (span,)] for span in spans)
+        first, *others = (result[along(axis, result.ndim, span)] for span in spans)
         result = combine(first, others[0], dtype=dtype, order="C") if others else first.astype(dtype, "C")
         for tap in others[1:]:
             combine(result, tap, out=result)
