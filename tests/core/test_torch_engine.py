@@ -379,3 +379,9 @@ def test_max_pooling_has_the_same_gradient_on_both_engines_for_values_that_are_n
     x[0, :2, :2], x[1, -1] = np.nan, -np.inf
     slope = eg.grad(lambda x: eg.sum(eg.nn.max_pool2d(x, 3, 2, "same")))
     np.testing.assert_array_equal(slope(eg.asarray(x, device=T0)).numpy(), slope(eg.asarray(x)).numpy())
+
+
+def test_many_images_with_an_empty_side_have_a_gradient_on_the_cpu(gpus):
+    with eg.device(T0):
+        x, filters = eg.ones((64, 0, 32, 8), dtype=eg.float32), eg.ones((3, 3, 8, 8), dtype=eg.float32)
+        assert eg.grad(lambda x: eg.sum(eg.nn.conv2d(x, filters, 1, 2)))(x).numpy().shape == x.shape

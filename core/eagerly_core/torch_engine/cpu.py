@@ -1,5 +1,6 @@
 """The engine of a worker's CPU. Its arrays stay NumPy's, and it lends them to torch where torch's kernel is faster."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -75,6 +76,8 @@ class TorchEngine(NumPyEngine):
             sizes = [x.size for x in inputs]
             if out or max(sizes) < smallest or not min(sizes):
                 return usual(*inputs, **out)
+            if not all(shape.all() for shape in itertools.compress(inputs, statics)):  # The result is empty.
+                return usual(*inputs)
             given = zip(inputs, statics, strict=True)
             result = faster(attrs, *[x.tolist() if is_static else as_tensor(x) for x, is_static in given])
             if result is not None:
