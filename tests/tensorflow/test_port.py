@@ -177,10 +177,32 @@ def test_messages_that_fit_the_memory_limit_only_one_by_one_do_not_pass_it_toget
     with start("--memory-limit", LIMIT) as worker, Client([worker.address]) as client:
         message = request(client, "Size", np.zeros(LIMIT // 9, np.uint8)).SerializeToString()
         calls = [client.eager.channel.unary_unary(ENQUEUE).future(message, 50) for _ in range(16)]
-        refused = [call for call in calls if call.code() != StatusCode.OK]
+        assert [result(call.result()) for call in calls] == [LIMIT // 9] * 16
         assert peak(worker) < LIMIT
-        assert refused and all("--memory-limit" in each.details() for each in refused)
-        eventually(lambda: outcome(client.eager.channel, ENQUEUE, message).code() == StatusCode.OK)
+
+
+def test_large_messages_of_waiting_calls_are_refused_once_they_fill_the_worker():
+    with start("--memory-limit", LIMIT) as worker, Client([worker.address]) as client:
+        message = waiting_op(client, "never")
+        message.queue.extend(request(client, "Size", np.zeros(LIMIT // 9, np.uint8)).queue)
+        calls = [client.eager.channel.unary_unary(ENQUEUE).future(message.SerializeToString(), 50) for _ in range(9)]
+        eventually(lambda: any(call.done() for call in calls), 40)
+        refused = next(call for call in calls if call.done())
+        assert refused.code() == StatusCode.RESOURCE_EXHAUSTED and "--memory-limit" in refused.details()
+        for call in calls:
+            call.cancel()
+        assert outcome(client.eager.channel, STATUS).code() == StatusCode.OK
+
+
+def test_a_call_whose_message_never_comes_does_not_stop_the_others(client):
+    outgoing = queue.SimpleQueue()
+    stalled = client.eager.channel.stream_unary(ENQUEUE).future(iter(outgoing.get, None), 50)
+    try:
+        assert [outcome(client.eager.channel, STATUS).code() for _ in range(3)] == [StatusCode.OK] * 3
+        outgoing.put(request(client, "Neg", ONE).SerializeToString())
+        assert result(stalled.result()) == -1
+    finally:
+        outgoing.put(None)
 
 
 def test_a_refused_message_lets_those_before_it_finish(client):

@@ -23,10 +23,12 @@ MOST_CONNECTIONS = 4096
 # Each call holds a thread, and with several thousand that end at once, the fight for the GIL stalls the worker.
 MOST_CALLS = 1024
 _SHARE = 8  # grpcio and protobuf copy a message several times, so it may hold only this part of a memory limit.
+_COPIES = 3  # How many of them exist at once, before it is parsed.
 _LARGE = 1 << 20
 _WATCH_SECONDS = 0.02
 _HEADROOM = 48 << 20  # More than a fast network delivers in `_WATCH_SECONDS`.
 _PAUSE_SECONDS = 0.05
+_TURN_SECONDS = 1.0
 
 
 @dataclass(eq=False, slots=True)
@@ -42,12 +44,41 @@ Handler: TypeAlias = Callable[[Any, Call], Any]
 
 
 def server_options(memory_limit: int | None) -> dict[str, int]:
-    """A tensor is a single message, so the port has to take much larger ones than eagerly's own protocol sends."""
-    largest = LARGEST_MESSAGE if memory_limit is None else max(memory_limit // _SHARE, rpc.LARGEST_MESSAGE)
-    return {
-        "grpc.max_receive_message_length": min(largest, LARGEST_MESSAGE),
+    options = {
+        "grpc.max_receive_message_length": _largest(memory_limit),
         "grpc.max_allowed_incoming_connections": MOST_CONNECTIONS,
     }
+    if memory_limit is not None:  # What gRPC takes in for a call before it is read. All calls get a quarter together.
+        options["grpc.http2.lookahead_bytes"] = min(memory_limit // (4 * MOST_CALLS), rpc.WINDOW)
+    return options
+
+
+def _largest(memory_limit: int | None) -> int:
+    """A tensor is a single message, so the port has to take much larger ones than eagerly's own protocol sends."""
+    if memory_limit is None:
+        return LARGEST_MESSAGE
+    return min(max(memory_limit // _SHARE, rpc.LARGEST_MESSAGE), LARGEST_MESSAGE)
+
+
+class _Turn:
+    """Held by one call at a time. One that keeps it for long loses it, as its client may have frozen."""
+
+    def __init__(self) -> None:
+        self._holder: Call | None = None
+        self._until = 0.0
+        self._passed = threading.Condition()
+
+    def take(self, call: Call) -> None:
+        with self._passed:
+            while self._holder is not None and (left := self._until - time.monotonic()) > 0:
+                self._passed.wait(left)
+            self._holder, self._until = call, time.monotonic() + _TURN_SECONDS
+
+    def pass_on(self, call: Call) -> None:
+        with self._passed:
+            if self._holder is call:
+                self._holder = None
+                self._passed.notify()
 
 
 class Calls:
@@ -58,6 +89,7 @@ class Calls:
         self._open: set[Call] = set()
         self._places = threading.Semaphore(MOST_CALLS)
         self._readers = ThreadPoolExecutor(MOST_CALLS, "eagerly-tensorflow")
+        self._turn = _Turn()
         self._stopped = False
 
     def handler(self, method: MethodDescriptor, handle: Handler) -> "grpc.RpcMethodHandler[bytes, bytes]":
@@ -66,11 +98,11 @@ class Calls:
 
         def serve_one(messages: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
             with self._serving(context, busy=True) as call:
-                return self._answer(handle, self._read(kind, messages, required=True), call)
+                return self._answer(handle, self._read(kind, messages, call, required=True), call)
 
         def serve_stream(messages: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
             with self._serving(context, busy=False) as call:
-                while (request := self._read(kind, messages, required=False)) is not None:
+                while (request := self._read(kind, messages, call, required=False)) is not None:
                     call.busy = True
                     yield self._answer(handle, request, call)
                     call.busy, request = False, None
@@ -113,11 +145,14 @@ class Calls:
             rpc.abort(context, error)
         finally:
             self.running -= 1
+            self._turn.pass_on(call)
             self._places.release()
 
-    def _read(self, kind: Any, messages: Iterator[bytes], required: bool) -> Any:
+    def _read(self, kind: Any, messages: Iterator[bytes], call: Call, required: bool) -> Any:
         """The next request, or None at the end of the stream."""
         limited = self._host.memory_limit is not None
+        if limited and required:  # Its size is not known yet, and several large ones arrive faster than they are seen.
+            self._turn.take(call)
         message = self._next_within_limit(messages, required) if limited else next(messages, None)
         if message is None:
             if required:
@@ -127,6 +162,8 @@ class Calls:
         self.bytes_received += size
         if size > _LARGE:  # Small requests pass even on a full worker, since they may be releases.
             self._host.reserve(size)
+        elif limited:
+            self._turn.pass_on(call)
         try:
             return kind.FromString(message)
         except DecodeError:
@@ -139,7 +176,8 @@ class Calls:
         while wait([reading], _WATCH_SECONDS).not_done:
             if (growth := resident_bytes() - before) > _LARGE:
                 # A message needs room for its copies too. But a stream may be idle, while other calls cause the growth.
-                self._host.reserve(_HEADROOM + 3 * growth * is_coming)
+                copies = min(_COPIES * growth, _COPIES * _largest(self._host.memory_limit) - growth) if is_coming else 0
+                self._host.reserve(_HEADROOM + max(copies, 0))
         return reading.result()
 
     def _answer(self, handle: Handler, request: Any, call: Call) -> bytes:

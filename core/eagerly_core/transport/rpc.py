@@ -24,6 +24,7 @@ from eagerly_core.transport.addresses import is_loopback, join_address, split_ad
 from eagerly_core.transport.security import Security
 
 RELAY_HEADER = "eagerly-relay-to"
+WINDOW = 8 << 20
 LARGEST_MESSAGE = 17 << 20
 MOST_CALLS = 4096
 _LONGEST_DETAILS = 2000  # Longer status details are dropped at random, and the code changes with them.
@@ -33,7 +34,7 @@ _COMMON_OPTIONS: dict[str, Any] = {
     "grpc.max_receive_message_length": LARGEST_MESSAGE,
     # A fixed window bounds what a stream buffers, and with large frames and reads it moves tensors faster.
     "grpc.http2.bdp_probe": 0,
-    "grpc.http2.lookahead_bytes": 8 << 20,
+    "grpc.http2.lookahead_bytes": WINDOW,
     "grpc.http2.max_frame_size": 4 << 20,
     "grpc.experimental.tcp_min_read_chunk_size": 256 << 10,
     "grpc.experimental.tcp_read_chunk_size": 1 << 20,
