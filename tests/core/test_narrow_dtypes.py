@@ -47,6 +47,7 @@ CASES |= {
         "matrix_norm": eg.linalg.matrix_norm,
         "vecdot": lambda x: eg.vecdot(x, x, axis=0),
         "layer_norm": lambda x: eg.nn.layer_norm(x, axis=0),
+        "batch_norm": eg.nn.batch_norm,
         "softmax": lambda x: eg.nn.softmax(x, axis=0),
         "gelu": eg.nn.gelu,
         "approximate gelu": lambda x: eg.nn.gelu(x, approximate=True),

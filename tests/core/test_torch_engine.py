@@ -289,6 +289,26 @@ def test_a_mesh_of_gpus_computes_as_numpy_does(gpus, members, monkeypatch):
         np.testing.assert_allclose(program(x), program(content), atol=1e-4)
 
 
+@WAYS
+@pytest.mark.parametrize(("centre", "spread"), [(3e4, 0.1), (0, 1e25)])
+def test_batch_norm_on_a_mesh_of_gpus_keeps_its_digits_and_stays_there(gpus, compiled, centre, spread, tmp_path):
+    mesh, x, dy = eg.Mesh([G00, G01, G10]), normal(400, 70) * spread + centre, normal(400, 70, seed=1)
+
+    def step(x, dy):
+        with eg.GradientTape() as tape:
+            tape.watch(x)
+            y = eg.nn.batch_norm(x)
+        return y, tape.gradient(y, x, output_gradients=dy)
+
+    with eg.profile(tmp_path / "trace.json", top=0):
+        y, dx = compiled(step)(*(mesh.join(np.split(each, [150, 150])) for each in (x, dy)))
+    x, dy = x.astype(float), dy.astype(float)
+    unit = (x - x.mean(0)) / (size := np.sqrt(x.var(0) + 1e-5))
+    np.testing.assert_allclose(y, unit, atol=2e-6)
+    np.testing.assert_allclose(dx.numpy() * size, dy - dy.mean(0) - unit * (dy * unit).mean(0), atol=2e-6)
+    assert trips(tmp_path / "trace.json") == {"_CollectivePart"}
+
+
 def test_a_full_gpu_spills_to_the_host_and_refuses_only_what_cannot_fit(monkeypatch):
     monkeypatch.setenv("EAGERLY_GPU_MEMORY_LIMIT", "100MiB")
     with eg.LocalCluster(1, ["fake_gpus"], engine="gpus") as cluster, eg.connect(cluster), eg.device(G00):

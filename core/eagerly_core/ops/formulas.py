@@ -50,28 +50,31 @@ def fused(name: str, arguments: str, attrs: str, formula: Callable[..., Any], **
     def define(kernel: Kernel) -> Op:
         def run(*inputs: Any, **attrs: Any) -> Any:
             given = {key: attrs[key] for key in named}
-            result = _widely(WIDER, ON_ARRAYS, functools.partial(kernel, **given), inputs)
+            result = _widely(new, WIDER, ON_ARRAYS, functools.partial(kernel, **given), inputs)
             if result is not None:
                 return result
             with room(_FORMULA_COPIES * 8 * sum(x.size for x in inputs)):
-                return _widely(DOUBLE, ON_ARRAYS, functools.partial(formula, ON_ARRAYS, **given), inputs)
+                return _widely(new, DOUBLE, ON_ARRAYS, functools.partial(formula, ON_ARRAYS, **given), inputs)
 
         new = op(name, arguments, attrs, **facts)(run)
         new.formula = lambda f, inputs, attrs: _widely(
-            DOUBLE, f, functools.partial(formula, f, **{key: attrs[key] for key in named}), inputs
+            new, DOUBLE, f, functools.partial(formula, f, **{key: attrs[key] for key in named}), inputs
         )
         return new
 
     return define
 
 
-def _widely(wider: Mapping[DType, DType], f: OpBuilder, function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+def _widely(op: Op, wider: Mapping[DType, DType], f: OpBuilder, function: Kernel, inputs: Sequence[Any]) -> Any:
+    """Inputs and outputs whose dtype the signature fixes keep it."""
     if (narrow := inputs[0].dtype) not in wider:
         return function(*inputs)
-    result = function(*(cast(f, x, wider[narrow]) for x in inputs))
-    if result is None or isinstance(result, list):
-        return result and [cast(f, y, narrow) for y in result]
-    return cast(f, result, narrow)
+    if (result := function(*(cast(f, x, wider[narrow]) if x.dtype == narrow else x for x in inputs))) is None:
+        return None
+    made = [narrow if arg.dtype is None else arg.dtype for arg in op.signature.outputs]
+    if op.signature.has_one_output:
+        return cast(f, result, made[0])
+    return [cast(f, y, dtype) for y, dtype in zip(result, made, strict=True)]
 
 
 def by_formula(fused_op: Op) -> Callable[..., Sequence[Any]]:

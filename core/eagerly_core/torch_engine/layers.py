@@ -53,27 +53,48 @@ def _normalize_grad(attrs: Attrs, dy: Tensor, y: Tensor, spread: Tensor) -> Tens
     return torch.ops.aten.native_layer_norm_backward(*given, None, None, [True, False, False])[0].div_(spread)
 
 
-@kernel("_BatchNorm")
-@widened
-def _batch_norm(attrs: Attrs, x: Tensor, scale: Tensor, offset: Tensor) -> list[Tensor] | None:
+@kernel("_Moments")
+def _moments(attrs: Attrs, x: Tensor) -> Tensor | None:
     if not x.numel():
         return None
-    centred = x - (rough := x.mean(0))
-    variance, rest = torch.var_mean(centred, 0, correction=0)  # `rest` is the rounding of the first mean.
-    factor = (variance + attrs["epsilon"]).rsqrt_().mul_(scale)
-    return [torch.addcmul(offset - rest * factor, centred, factor), rough + rest, variance]
+    variance, mean = torch.var_mean(x.double(), 0, correction=0)
+    rest = torch.zeros_like(mean)
+    if x.dtype == torch.float64:  # Only then does the mean's rounding matter.
+        variance, rest = torch.var_mean(x - mean, 0, correction=0)
+    return torch.stack([mean, rest, variance, (variance + attrs["epsilon"]).sqrt_()])
+
+
+def _centred(x: Tensor, moments: Tensor) -> tuple[Tensor, Tensor]:
+    """The deviations from a rounded mean, in 32 bits or more, and what that mean misses."""
+    rough = moments[0].to(torch.promote_types(x.dtype, torch.float32))
+    return x - rough, moments[0] - rough + moments[1]
+
+
+@kernel("_Rescale")
+def _rescale(attrs: Attrs, x: Tensor, scale: Tensor, offset: Tensor, moments: Tensor) -> Tensor:
+    (centred, rest), factor = _centred(x, moments), scale / moments[3]
+    return torch.addcmul((offset - rest * factor).to(centred.dtype), centred, factor.to(centred.dtype)).to(x.dtype)
+
+
+@kernel("_BatchNorm")
+def _batch_norm(attrs: Attrs, x: Tensor, scale: Tensor, offset: Tensor) -> list[Tensor] | None:
+    moments = _moments(attrs, x)
+    return None if moments is None else [_rescale(attrs, x, scale, offset, moments), moments]
+
+
+@kernel("_BatchNormSums")
+def _batch_norm_sums(attrs: Attrs, dy: Tensor, x: Tensor, moments: Tensor) -> Tensor:
+    centred, rest = _centred(x, moments)
+    flat = dy.sum(0, dtype=centred.dtype).double()
+    tilt = centred.div_(moments[3].to(centred.dtype)).mul_(dy).sum(0)
+    return torch.stack([tilt - rest / moments[3] * flat, flat])
 
 
 @kernel("_BatchNormGrad")
-@widened
-def _batch_norm_grad(attrs: Attrs, dy: Tensor, x: Tensor, scale: Tensor) -> list[Tensor] | None:
-    if not x.numel():
-        return None
-    centred, epsilon = x - x.mean(0), attrs["epsilon"]
-    variance, rest = torch.var_mean(centred, 0, correction=0)
-    moments = rest, (variance + epsilon).rsqrt_()
-    backward = torch.ops.aten.native_batch_norm_backward
-    return list(backward(dy.contiguous(), centred, scale.contiguous(), None, None, *moments, True, epsilon, [True] * 3))
+def _batch_norm_grad(attrs: Attrs, dy: Tensor, x: Tensor, scale: Tensor, moments: Tensor, means: Tensor) -> Tensor:
+    (centred, rest), slope = _centred(x, moments), means[0] / moments[3]
+    slope, shift, factor = torch.stack([slope, means[1] - rest * slope, scale / moments[3]]).to(centred.dtype)
+    return (dy - shift).addcmul_(centred, slope, value=-1).mul_(factor).to(x.dtype)
 
 
 kernel("Softmax")(lambda attrs, x: x.softmax(-1))

@@ -49,7 +49,7 @@ def convolution(x: Tensor, weight: Tensor, bias: Any, *geometry: Any) -> Tensor:
     else:
         attrs |= {"padding": "EXPLICIT", "explicit_paddings": (0, 0, *np.repeat(padding, 2).tolist(), 0, 0)}
         convolve = raw_ops.Conv2D
-        if groups == x.shape[1] > 1:
+        if groups == x.shape[1] > 1:  # TensorFlow's servers may lack the gradients of Conv2D with groups.
             convolve, filters = raw_ops.DepthwiseConv2dNative, xp.reshape(filters, (*filters.shape[:2], groups, -1))
         y = xp.moveaxis(convolve(xp.moveaxis(x, 1, -1), filters, **attrs), -1, 1)
     result: Tensor = y if bias is None else y + by_channel(bias, y)

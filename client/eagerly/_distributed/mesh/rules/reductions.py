@@ -94,6 +94,25 @@ def _(call: Call, x: Tensor, axes: Any, divisor: Tensor) -> Any:
     return cast(raw_ops, total + call.attrs["epsilon"], x.dtype)
 
 
+@rule("_BatchNorm")
+def _(call: Call, x: Tensor, scale: Tensor, offset: Tensor) -> Any:
+    """Every member gets the moments of all the pieces, and pools them."""
+    if not _crossing(call, x, 0):
+        return None
+    own = _partials(call, x, lambda _, part: raw_ops._Moments(part, epsilon=call.attrs["epsilon"])[None])
+    shares = np.array([[len(run) / len(x)] for run in call.split(x).runs if run])
+    # In halves, which cannot overflow, and from the largest piece's mean, so that a constant column has no spread.
+    halves = call.mesh.laid_out(own, None) * 0.5
+    (mean, rest, variance, spread), largest = raw_ops.Unpack(halves, num=4, axis=1), int(shares.argmax())
+    away = (mean - (centre := mean[largest])) + (rest - (missed := rest[largest]))
+    shift = raw_ops.Sum(away * shares, 0)
+    between, missed = (away - shift) * np.sqrt(shares), missed + shift
+    mean, variance = centre + missed, raw_ops.Sum(variance * shares + between * between * 2, 0)
+    spread = raw_ops._SumOfSquares(raw_ops.ConcatV2([between, spread * np.sqrt(shares)], 0), 0, 1.0, root=True)
+    moments = raw_ops.Pack([mean, centre - mean + missed, variance, spread]) * 2
+    return [raw_ops._Rescale(x, scale, offset, moments), moments]
+
+
 @rule("ArgMax", "ArgMin")
 def _(call: Call, x: Tensor, axis: int) -> Any:
     if not _crossing(call, x, axis):
