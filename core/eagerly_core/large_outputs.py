@@ -4,14 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from eagerly_core.ops import scratch
+from eagerly_core.ops.batches import may_batch
 from eagerly_core.ops.registry import Kernel, Op
 from eagerly_core.runtime import Runtime
 from eagerly_core.specs import LARGE, Spec, total_bytes
 
 
 def is_large(op: Op, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> bool:
-    """Whether a call must be checked against the memory limit."""
-    if total_bytes(outputs) >= LARGE:
+    """Whether a call must be checked against the memory limit, or may use several cores."""
+    if total_bytes(outputs) >= LARGE or may_batch(op, inputs, outputs):
         return True
     if op.scratch is not None and op.scratch(inputs, outputs) >= LARGE:
         return True

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -37,6 +37,10 @@ class Host:
     def reserve(self, nbytes: int) -> None:
         """Raises ResourceExhaustedError if the process may not take this much more memory."""
 
+    def has_room(self, nbytes: int) -> bool:
+        """Whether it may plainly take this much, with no wait and no spilling."""
+        return True
+
     def claim(self, nbytes: int, perhaps: int = 0) -> contextlib.AbstractContextManager[None]:
         """As `reserve`, and keeps the room from other threads until the block ends.
 
@@ -45,10 +49,15 @@ class Host:
         self.reserve(nbytes)
         return contextlib.nullcontext()
 
-    def in_parallel(self, work: Callable[[Sequence[T]], object], items: Sequence[T], multiplies: bool = False) -> None:
-        """Calls `work` on runs of the items, in as many threads as the process has cores of its own.
+    @property
+    def threads(self) -> int:
+        """How many cores the process has of its own."""
+        return 1
 
-        An item is a tile's work, or if it `multiplies`, several small matrix products.
+    def in_parallel(self, work: Callable[[Iterable[T]], object], items: Sequence[T], multiplies: bool = False) -> None:
+        """Calls `work` in several threads, each with the items that it is the first to reach.
+
+        An item is a tile's work, or if it `multiplies`, more than that, with matrix products.
         """
         work(items)
 

@@ -9,12 +9,13 @@ from eagerly._cluster.worker_link import WorkerLink
 from eagerly._runtime.backend import Value
 from eagerly._runtime.call_site import describe
 from eagerly_core.errors import InvalidArgumentError, ResourceExhaustedError
+from eagerly_core.large_outputs import is_large
 from eagerly_core.names import LOCAL_TASK
 from eagerly_core.ops import attrs as attr_kinds
 from eagerly_core.ops.attrs import Attrs
 from eagerly_core.ops.registry import Call, Op
 from eagerly_core.ops.signature import LONGEST_LIST, MOST_INPUTS
-from eagerly_core.specs import LARGE, Spec
+from eagerly_core.specs import Spec
 from eagerly_core.transport.protocol import LARGEST_INLINE
 from eagerly_protos.v1.worker_pb2 import Endpoint, Template
 
@@ -64,10 +65,7 @@ class Templates:
         """Checks a call, and keeps the result under `key`. Calls that differ only in shapes share a template."""
         specs = tuple([value.spec for value in inputs])
         call = op.resolve(specs, attrs)
-        small = all(value.spec.size is not None for value in inputs) and all(
-            (size := spec.nbytes) is not None and size < LARGE for spec in call.outputs
-        )
-        small = small and (op.scratch is None or op.scratch(specs, call.outputs) < LARGE)
+        small = all(spec.size is not None for spec in (*specs, *call.outputs)) and not is_large(op, specs, call.outputs)
         if len(self.by_specs) >= _MOST_KEPT:
             self.clear()
         name = (op, tuple(call.attrs.items()), id(frame.f_code), frame.f_lasti, small, peers)

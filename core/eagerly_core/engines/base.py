@@ -80,8 +80,8 @@ class Engine(abc.ABC):
         """An uninitialised array that is cheap to send, if the op's kernel takes one as `out=`. Else None."""
         return None
 
-    def reuses_work(self, op: Any) -> bool:
-        """Whether a plan may follow the op's `reuse`, whose kernels are NumPy's."""
+    def prefers_numpy(self, op: Any) -> bool:
+        """Whether the op may follow its `reuse`, whose kernels are NumPy's, and run in batches on several threads."""
         return self.holds_ndarrays
 
     def overwrites(self, op: Any) -> bool:

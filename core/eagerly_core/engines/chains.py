@@ -4,7 +4,7 @@ The values between the ops then stay in the cache, and no fresh pages are needed
 """
 
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from eagerly_core import dtypes
 from eagerly_core.dtypes import Array
 from eagerly_core.engines.base import Kernel
-from eagerly_core.engines.tiles import TILE_BYTES, Order, cutter, memory_order, tiles_of
+from eagerly_core.engines.tiles import TILE_BYTES, Order, allocated, cutter, memory_order, reordered, tiles_of
 from eagerly_core.specs import Spec, spec_of
 
 CHAINED_FROM = 1 << 20
@@ -67,11 +67,11 @@ class Chain:
                 outs[slot] = inputs[donor]
         missing = {slot: spec for slot, spec in self._kept.items() if slot not in outs}
         with runtime.host.claim(sum(spec.nbytes or 0 for spec in missing.values())):
-            outs |= {slot: _allocated(runtime, spec, orders[slot]) for slot, spec in missing.items()}
+            outs |= {slot: allocated(runtime.allocate, spec, orders[slot]) for slot, spec in missing.items()}
             shape, given, written = self._shape, inputs, outs
             if order := orders[-1]:
                 given = [np.broadcast_to(x, shape).transpose(order) if x.ndim else x for x in inputs]
-                shape, written = _reordered(shape, order), {slot: y.transpose(order) for slot, y in outs.items()}
+                shape, written = reordered(shape, order), {slot: y.transpose(order) for slot, y in outs.items()}
             tiles = list(tiles_of(shape, given, self._elements))
             cutters = [cutter(x, shape, tiles[0]) for x in given]
             runtime.host.in_parallel(lambda some: self._run_tiles(some, cutters, written), tiles)
@@ -85,7 +85,7 @@ class Chain:
             orders.append(given.pop() if len(given) == 1 else ())
         return orders
 
-    def _run_tiles(self, tiles: Sequence[tuple[slice, ...]], cutters: Sequence[Kernel], outs: dict[int, Array]) -> None:
+    def _run_tiles(self, tiles: Iterable[tuple[slice, ...]], cutters: Sequence[Kernel], outs: dict[int, Array]) -> None:
         steps = [(*link[:3], outs.get(len(cutters) + at), self._done[at]) for at, link in enumerate(self._links)]
         for tile in tiles:
             slots: list[Any] = [cut(tile) for cut in cutters]
@@ -99,16 +99,6 @@ class Chain:
                     slots.append(out[tile])
                 for slot in done:
                     slots[slot] = None
-
-
-def _reordered(shape: Any, order: Order) -> tuple[int, ...]:
-    return tuple(shape[axis] for axis in order)
-
-
-def _allocated(runtime: Any, spec: Spec, order: Order | None) -> Any:
-    if not order:
-        return runtime.allocate(spec.shape, spec.dtype)
-    return runtime.allocate(_reordered(spec.shape, order), spec.dtype).transpose(np.argsort(order))
 
 
 def _references(values: list[Any], at: int) -> int:

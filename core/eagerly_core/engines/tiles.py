@@ -3,11 +3,12 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from eagerly_core.dtypes import Array
+from eagerly_core.specs import Spec
 
 TILE_BYTES = 256 << 10
 # A transposed input is read in squares, with this side.
@@ -67,3 +68,13 @@ def memory_order(x: Array) -> Order | None:
     order = sorted(range(x.ndim), key=lambda axis: -abs(x.strides[axis]))
     long = [axis for axis in order if x.shape[axis] > 1]
     return () if long == sorted(long) else (*(axis for axis in range(x.ndim) if axis not in long), *long)
+
+
+def reordered(shape: Any, order: Order) -> tuple[int, ...]:
+    return tuple(shape[axis] for axis in order)
+
+
+def allocated(empty: Callable[..., Array], spec: Spec, order: Order | None) -> Array:
+    if not order:
+        return empty(spec.shape, spec.dtype)
+    return empty(reordered(spec.shape, order), spec.dtype).transpose(np.argsort(order))

@@ -21,7 +21,8 @@ from eagerly_core.large_outputs import is_large, within_limit
 from eagerly_core.library.control import function_ops
 from eagerly_core.library.control.identity import const, send_to
 from eagerly_core.library.state.variable_ops import read_variable
-from eagerly_core.ops.registry import Kernel, Op
+from eagerly_core.ops.batches import in_batches
+from eagerly_core.ops.registry import Kernel
 from eagerly_core.parked import Parked
 from eagerly_core.runtime import Runtime
 from eagerly_core.specs import LARGE, Spec, spec_of, total_bytes
@@ -112,7 +113,7 @@ class _Compiler(Scheduler):
             declared = zip(arguments, node.op.signature.inputs, strict=True)
             arguments = [edge for edge, arg in declared if arg.name not in node.op.static]
         elif not node.functions and node.op is not read_variable and is_large(node.op, inputs, node.specs):
-            kernel = _large(node.op, kernel, self._runtime, inputs, node.specs, self._leaves(node))
+            kernel = _large(node, kernel, self._runtime, inputs, node.specs, self._leaves(node))
         if any(spec.dtype is dtypes.string for spec in node.specs):
             kernel = _with_string_arrays(kernel, node.op.signature.has_one_output)
         if self._timed:
@@ -220,16 +221,17 @@ def _checked(node: Node, kernel: Kernel, runtime: Runtime, leaves: bool) -> Kern
         outputs = op.resolve(specs, given).outputs
         if not is_large(op, specs, outputs):
             return kernel(*inputs)
-        return _large(op, kernel, runtime, specs, outputs, leaves)(*inputs)
+        return _large(node, kernel, runtime, specs, outputs, leaves)(*inputs)
 
     return run
 
 
 def _large(
-    op: Op, kernel: Kernel, runtime: Runtime, inputs: Sequence[Spec], outputs: Sequence[Spec], leaves: bool
+    node: Node, kernel: Kernel, runtime: Runtime, inputs: Sequence[Spec], outputs: Sequence[Spec], leaves: bool
 ) -> Kernel:
     """A node with a large output is slow enough to be a point at which a function can be cancelled."""
-    limited = within_limit(op, kernel, runtime, inputs, outputs, leaves)
+    kernel = in_batches(node.op, node.attrs, kernel, runtime, inputs, outputs)
+    limited = within_limit(node.op, kernel, runtime, inputs, outputs, leaves)
 
     def run(*values: Any) -> Any:
         runtime.check_cancelled()

@@ -10,7 +10,7 @@ from eagerly_core.ops.registry import Op, Reuse
 
 
 def reuse_work(function: Function, engine: Engine) -> Function:
-    rules = {node: rule for node in function.nodes if (rule := node.op.reuse) and engine.reuses_work(node.op)}
+    rules = {node: rule for node in function.nodes if (rule := node.op.reuse) and engine.prefers_numpy(node.op)}
     if not rules:
         return function
     wanted = {rule.forward for rule in rules.values()}

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from eagerly_core.runtime import Host
@@ -23,7 +23,7 @@ def room(nbytes: int) -> contextlib.AbstractContextManager[None]:
     return _NO_CLAIM if nbytes < LARGE or this_thread.host is None else this_thread.host.claim(nbytes)
 
 
-def in_parallel(work: Callable[[Sequence[Any]], object], items: Sequence[Any], multiplies: bool = False) -> None:
+def in_parallel(work: Callable[[Iterable[Any]], object], items: Sequence[Any], multiplies: bool = False) -> None:
     """`Host.in_parallel`, for a kernel that takes no runtime."""
     if this_thread.host is None:
         work(items)

@@ -57,8 +57,8 @@ class TorchEngine(NumPyEngine):
         tensors = ([as_tensor(x)] for x in (value, grad, m, v))
         torch._fused_adamw_(*tensors, [], [torch.tensor(float(count))], **options)
 
-    def reuses_work(self, op: Any) -> bool:
-        return op.name not in FASTER or not _has_threads()
+    def prefers_numpy(self, op: Any) -> bool:
+        return op.name not in WITH_THREADS or not _has_threads()
 
     def allocate(self, op: Any, output: Spec, runtime: Any) -> Array | None:
         return None if op.name in WITH_THREADS and _has_threads() else super().allocate(op, output, runtime)

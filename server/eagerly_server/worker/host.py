@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
 
@@ -50,6 +50,9 @@ class WorkerHost(Host):
     def reserve(self, nbytes: int) -> None:
         self.memory.reserve(nbytes)
 
+    def has_room(self, nbytes: int) -> bool:
+        return self.memory.is_granted(nbytes)
+
     def claim(self, nbytes: int, perhaps: int = 0) -> Claim:
         return self.memory.claim(nbytes, perhaps)
 
@@ -57,26 +60,30 @@ class WorkerHost(Host):
         if not self.memory.is_granted(nbytes):
             self.memory.reserve(0)
 
-    def in_parallel(self, work: Callable[[Sequence[T]], object], items: Sequence[T], multiplies: bool = False) -> None:
-        count = min(self._threads[0], len(items) // (1 if multiplies else _TILES_FOR_A_THREAD))
-        if count < 2:
+    @property
+    def threads(self) -> int:
+        return self._threads[0]
+
+    def in_parallel(self, work: Callable[[Iterable[T]], object], items: Sequence[T], multiplies: bool = False) -> None:
+        count = min(self.threads, len(items) // (1 if multiplies else _TILES_FOR_A_THREAD))
+        if count < 2 or (multiplies and 2 * count < self.threads):  # BLAS's own threads then use more of the cores.
             work(items)
         elif multiplies:  # BLAS would otherwise make the threads take turns with its own.
             _limit(_blas(), 1)
             try:
-                self._share_out(work, items, count)
+                self._share_out(work, iter(items), count)
             finally:
-                _limit(_blas(), self._threads[0])
+                _limit(_blas(), self.threads)
         else:
-            self._share_out(work, items, count)
+            self._share_out(work, iter(items), count)
 
-    def _share_out(self, work: Callable[[Sequence[T]], object], items: Sequence[T], count: int) -> None:
-        first, *others = (items[len(items) * at // count : len(items) * (at + 1) // count] for at in range(count))
+    def _share_out(self, work: Callable[[Iterable[T]], object], items: Iterator[T], count: int) -> None:
         # A copy of the context carries NumPy's error state along.
-        futures = [self._helpers.submit(contextvars.copy_context().run, work, run) for run in others]
+        futures = [self._helpers.submit(contextvars.copy_context().run, work, items) for _ in range(count - 1)]
         try:
-            work(first)
+            work(items)
         finally:
+            futures = [future for future in futures if not future.cancel()]
             wait(futures)
         for future in futures:
             future.result()

@@ -8,6 +8,7 @@ from eagerly_core.engines import Engine
 from eagerly_core.errors import EagerlyError, InvalidArgumentError, NotFoundError, as_error, from_status, to_status
 from eagerly_core.large_outputs import is_large, within_limit
 from eagerly_core.ops import attrs as attr_kinds
+from eagerly_core.ops.batches import in_batches
 from eagerly_core.ops.registry import Kernel, Op
 from eagerly_core.ops.signature import LONGEST_LIST, MOST_INPUTS
 from eagerly_core.runtime import Runtime
@@ -91,7 +92,10 @@ class Step:
             raise type(error)(f"{op.name}({', '.join(map(str, specs[:8]))}): {error.message}") from None
         if not is_large(op, specs, outputs):
             return self.kernel(*inputs)
-        return within_limit(op, self.kernel, runtime, specs, outputs, leaves=True)(*inputs)
+        kernel = self.kernel
+        if runtime.host.threads > 1:
+            kernel = in_batches(op, self.attrs, kernel, runtime, specs, outputs)
+        return within_limit(op, kernel, runtime, specs, outputs, leaves=True)(*inputs)
 
 
 class _OnGpu:

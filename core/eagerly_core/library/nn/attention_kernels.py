@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,7 @@ def _for_blocks(work: Callable[..., None], q: Array, k: Array, causal: bool, kep
     width = max(SCORES_AT_ONCE // (rows * keys), 1)
     items = max(width // heads, 1)
 
-    def run(starts: Sequence[tuple[int, int]]) -> None:
+    def run(starts: Iterable[tuple[int, int]]) -> None:
         for item, head in starts:
             used = (item * heads + head) * queries * keys
             for row in range(0, queries, rows)[::-1]:

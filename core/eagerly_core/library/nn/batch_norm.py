@@ -7,7 +7,7 @@ which is the root of the variance plus epsilon.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -68,7 +68,7 @@ def _in_tiles(work: Callable[..., Any], matrices: Sequence[Array], rows: Sequenc
     repeated = [row.astype(x.dtype)[None].repeat(step, 0) for row in rows]
     found: dict[int, Any] = {}
 
-    def run(starts: Sequence[int]) -> None:
+    def run(starts: Iterable[int]) -> None:
         for at in starts:
             found[at] = work(*(each[at : at + step] for each in matrices), *(each[: len(x) - at] for each in repeated))
 

@@ -11,8 +11,10 @@ from eagerly_core.dtypes import Array
 from eagerly_core.library.linalg.matmul import unchecked_product
 from eagerly_core.library.nn.windows import Windows
 from eagerly_core.ops.floats import accumulator, total
+from eagerly_core.ops.room import in_parallel
 
 _UNFOLDED_BYTES, _FEWEST_POSITIONS = 1 << 21, 256
+_MOST_RUNS = 32
 
 
 def _pieces(patches: Array) -> list[tuple[slice, slice]]:
@@ -55,11 +57,19 @@ def _dense(windows: Windows, padded: Array, filters: Array) -> Array:
 
 def _dense_to_filter(windows: Windows, padded: Array, dy: Array) -> Array:
     patches, positions = windows.patches(padded), padded.ndim - 1
-    pieces = _pieces(patches)
-    result = np.zeros((math.prod(patches.shape[positions:]), dy.shape[-1]), accumulator(dy.dtype, len(pieces)))
-    for piece in pieces:
-        result += unchecked_product(_unfolded(patches[piece]).T, _matrix(dy[piece]))
-    return result.astype(dy.dtype, copy=False)
+    pieces, shape = _pieces(patches), (math.prod(patches.shape[positions:]), dy.shape[-1])
+    # Each run of pieces has a total of its own, so the result does not depend on which thread takes it.
+    runs = max(min(len(pieces), _MOST_RUNS, (padded.size + dy.size) // (4 * math.prod(shape) or 1)), 1)
+    sums = np.zeros((runs, *shape), accumulator(dy.dtype, len(pieces)))
+
+    def work(some: Iterable[int]) -> None:
+        for run in some:
+            for piece in pieces[run::runs]:
+                sums[run] += unchecked_product(_unfolded(patches[piece]).T, _matrix(dy[piece]))
+
+    in_parallel(work, range(runs), multiplies=True)
+    result: Array = (sums.sum(0) if runs > 1 else sums[0]).astype(dy.dtype, copy=False)
+    return result
 
 
 def _depthwise(windows: Windows, padded: Array, filters: Array) -> Array:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -127,7 +127,7 @@ gelu_grad.gradient(by_formula(gelu_grad))
 def _with_slope(x: Array, *, approximate: bool) -> list[Array]:
     table, y, slope = _table((_share, _slope), approximate), np.empty(x.shape, x.dtype), np.empty(x.shape, x.dtype)
 
-    def work(tiles: Sequence[tuple[slice, ...]]) -> None:
+    def work(tiles: Iterable[tuple[slice, ...]]) -> None:
         for tile in tiles:
             _look_up(table, x[tile], y[tile], slope[tile])
             y[tile] *= x[tile]

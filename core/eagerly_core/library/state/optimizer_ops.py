@@ -1,6 +1,6 @@
 """Optimizer steps as single ops, so that a step on one variable is made or skipped as a whole."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -75,7 +75,7 @@ def _adam(value: Array, m: Array, v: Array, count: int, grad: Array, settings: l
 
 
 def adam_in_tiles(value: Array, m: Array, v: Array, count: int, grad: Array, settings: list[Any]) -> None:
-    def work(tiles: Sequence[tuple[slice, ...]]) -> None:
+    def work(tiles: Iterable[tuple[slice, ...]]) -> None:
         for tile in tiles:
             key: Any = (*tile, ...)
             value[key] -= _adam(value[key], m[key], v[key], count, grad[key], settings)

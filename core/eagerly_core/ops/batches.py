@@ -1,0 +1,111 @@
+"""Running a large op on all of a worker's cores: each takes batches of the first axis, if the op's `axes` allow it."""
+
+import itertools
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from eagerly_core.dtypes import FAMILIES, Array
+from eagerly_core.engines.tiles import allocated, memory_order
+from eagerly_core.errors import InvalidArgumentError, ResourceExhaustedError
+from eagerly_core.ops import scratch
+from eagerly_core.ops.axes import spell_out
+from eagerly_core.ops.registry import Kernel, Op
+from eagerly_core.ops.room import this_thread
+from eagerly_core.runtime import Host, Runtime
+from eagerly_core.specs import Spec, total_bytes
+
+# Of inputs and outputs. With less, the threads would spend their time waking each other.
+_BATCHED_FROM, _BATCH_BYTES = 4 << 20, 1 << 20
+_BATCHES_FOR_A_THREAD = 4
+
+
+def may_batch(op: Op, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> bool:
+    """Only for ops that state their temporaries. Chains serve the elementwise ones."""
+    if op.axes is None or op.scratch in (None, scratch.views) or op.stateful or op.is_elementwise:
+        return False
+    specs = [*inputs, *outputs]
+    if total_bytes(specs) < _BATCHED_FROM or any(x.size is None or x.dtype.hasobject for x in specs):
+        return False
+    # An op that takes any dtype only moves elements, and joining its batches would take as long again.
+    return "T" not in op.signature.attrs or op.signature.attrs["T"].allowed != FAMILIES["data"]
+
+
+def in_batches(
+    op: Op, attrs: Mapping[str, Any], kernel: Kernel, runtime: Runtime, inputs: Sequence[Spec], outputs: Sequence[Spec]
+) -> Kernel:
+    """A kernel that gives the same on several threads, or this one if the op cannot be cut."""
+    if op.axes is None or not may_batch(op, inputs, outputs) or not runtime.engine.prefers_numpy(op):
+        return kernel
+    axes = spell_out(op.axes, inputs, attrs, outputs)
+    label = next(iter(axes.outputs[0]), None)
+    is_cut = [label in term for term in axes.inputs]
+    terms = [*axes.outputs, *itertools.compress(axes.inputs, is_cut)]
+    if label is None or any(term[:1] != (label,) or label in term[1:] for term in terms):
+        return kernel
+    # Each batch reads the other inputs whole, so it must be large beside them.
+    whole = total_bytes(x for x, cut in zip(inputs, is_cut, strict=True) if not cut)
+    most = min(axes.sizes[label], (total_bytes([*inputs, *outputs]) - whole) // max(whole, _BATCH_BYTES))
+
+    def run(*values: Any, **out: Array) -> Any:
+        host, size = runtime.host, axes.sizes[label]
+        count = host.threads * min(most // host.threads, _BATCHES_FOR_A_THREAD)
+        if host.threads > 1 and count and host.has_room(total_bytes(outputs)):
+            spans = [slice(size * at // count, size * (at + 1) // count) for at in range(count)]
+            try:
+                return _Batched(op, kernel, host, outputs, out.get("out")).run(values, is_cut, axes.shapes, spans)
+            except (InvalidArgumentError, ResourceExhaustedError):
+                pass  # The whole op makes room if it can, and its error speaks of the whole.
+        return kernel(*values, **out)
+
+    return run
+
+
+class _Batched(Host):
+    """One call. It is also its threads' host, which has no more threads to give and never waits for memory."""
+
+    def __init__(self, op: Op, kernel: Kernel, host: Host, outputs: Sequence[Spec], out: Array | None) -> None:
+        self._op, self._kernel, self._host, self._outputs = op, kernel, host, outputs
+        self._results: list[Array] = [] if out is None else [out]
+        self._allocating = threading.Lock()
+
+    def reserve(self, nbytes: int) -> None:
+        if not self._host.has_room(nbytes * self._host.threads):
+            raise ResourceExhaustedError("there is no room for several batches at once")
+
+    def run(self, values: Sequence[Any], is_cut: Sequence[bool], shapes: frozenset[int], spans: Sequence[slice]) -> Any:
+        def part(at: int, span: slice) -> Any:
+            if not is_cut[at]:
+                return values[at]
+            return (
+                np.array([span.stop - span.start, *values[at][1:]], values[at].dtype)
+                if at in shapes
+                else values[at][span]
+            )
+
+        def work(some: Iterable[slice]) -> None:
+            before, this_thread.host = this_thread.host, self
+            try:
+                for span in some:
+                    self._run_batch([part(at, span) for at in range(len(values))], span)
+            finally:
+                this_thread.host = before
+
+        self._host.in_parallel(work, spans, multiplies=True)
+        return self._results[0] if self._op.signature.has_one_output else self._results
+
+    def _run_batch(self, inputs: Sequence[Any], span: slice) -> None:
+        made = self._kernel(*inputs)
+        made = [made] if self._op.signature.has_one_output else made
+        with self._allocating:
+            if not self._results:
+                self._results = list(map(_like, self._outputs, made))
+        for result, part in zip(self._results, made, strict=True):
+            result[span] = part
+
+
+def _like(whole: Spec, part: Array) -> Array:
+    order = memory_order(part)
+    return allocated(np.empty, whole, order and (0, *(axis for axis in order if axis)))
