@@ -504,6 +504,24 @@ def test_a_loop_writes_its_rows_in_place_and_leaves_its_argument_alone(gpu, rest
     np.testing.assert_array_equal(given[0], normal(50, 100))
 
 
+@pytest.mark.parametrize(
+    "key", [lambda at: at, lambda at: (slice(None), at), lambda at: (at, 3)], ids=["i", ":,i", "i,3"]
+)
+def test_the_gradient_of_a_loop_that_reads_what_it_wrote_copies_no_whole(gpu, key):
+    def loss(x):
+        def body(at, ys):
+            ys[key(at)] = eg.tanh(0.5 + ys[key(at - 1)])
+            return at + 1, ys
+
+        return eg.sum(eg.sin(eg.while_loop(lambda at, _: at < 50, body, (0, x * 1))[1]))
+
+    slope, x, found = eg.function(eg.grad(loss)), normal(50, 50, 30), []
+    given = eg.asarray(x, device=GPU)
+    done = counts(lambda: found.append(slope(given)))
+    assert done["allocated"] < 35 * x.nbytes and done["waits"] == 0
+    np.testing.assert_allclose(found[0], slope(eg.asarray(x)), rtol=1e-4, atol=1e-4)
+
+
 @only_fake
 def test_the_gradient_of_unrolled_writes_does_not_copy_the_whole_for_each(gpu):
     def loss(x):

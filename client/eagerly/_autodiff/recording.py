@@ -26,6 +26,8 @@ Entry: TypeAlias = tuple[Op, Sequence[Value], Attrs, Sequence[Value], Sequence[V
 
 # Only these carry a gradient. A resource's is that of its variable's value.
 _CARRIERS = INEXACT | {resource}
+# More terms for one row would lose digits if they were added to a larger sum one by one.
+_FEW_ROWS = 32
 _spec = operator.attrgetter("spec")
 
 
@@ -230,7 +232,16 @@ class _Backward:
         if value not in self._sparse:
             return dense
         sparse = concatenate(self._sparse.pop(value))
-        return sparse if dense is None else raw_ops.AddV2(dense, sparse, device=dense.device)
+        return sparse if dense is None else _with_rows(dense, sparse)
+
+
+def _with_rows(dense: Tensor, sparse: IndexedSlices) -> Any:
+    """The sum. A few rows are added in place, if they are laid out as the rest is."""
+    device, values, is_few = dense.device, sparse.values, 0 < (sparse.indices.size or 0) <= _FEW_ROWS
+    if not is_few or dense._value.backend.is_batch or dense.sharding != values.sharding:
+        return raw_ops.AddV2(dense, sparse, device=device)
+    rows = raw_ops.ExpandDims(sparse.indices, 1, device=device)
+    return raw_ops.TensorScatterAdd(dense, rows, values, device=device)
 
 
 def _cast(x: Any, dtype: DType) -> Any:

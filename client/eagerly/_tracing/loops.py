@@ -35,6 +35,7 @@ from eagerly._tracing.signature import as_value
 from eagerly._tracing.trace import Trace, current_trace, running_trace
 from eagerly_core import dtypes
 from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.graph.ir import Edge
 from eagerly_core.library.control.identity import identity
 from eagerly_core.library.elementwise.unary import cast
 from eagerly_core.ops.floats import WIDER
@@ -127,6 +128,7 @@ class _Loop:
         """Adds the loop to the graph."""
         outer, body, test = self._outer, self._body, self._test
         variables = composite.parts(body.parameters)
+        body.segment.effects.extend(_reads_of_overwritten(body))
         saved = [*variables, *body.segment.effects]
         extra = [outer.own(literal(0, dtypes.int64)), *map(new_history, saved)]
         count, *histories = inner = [body.trace.parameter("saved", x.spec, body.trace.entry_site(x)) for x in extra]
@@ -269,6 +271,25 @@ class _Loop:
         ]
         stacks = [rows_like(x, Tensor(self._count))._value for x in self._body.parameters]
         return _count_down(step, [self._count, *initial, *stacks, *oldest_first])[1 + count : 1 + 2 * count]
+
+
+def _reads_of_overwritten(body: Body) -> list[Value]:
+    """What the body takes from the variables that it writes in place.
+
+    A gradient saves these as it does effects. To read them again, it would need a copy of the whole for each turn.
+    """
+    versions, written = {x.data[1]: x for x in composite.parts(body.parameters)}, set()
+    reads: list[tuple[Value, Edge]] = []
+    for node in body.segment.nodes:
+        writes = node.op.in_place or bool(node.functions)
+        for source in filter(versions.__contains__, node.inputs if node.functions else node.inputs[:1]):
+            for edge in node.outputs:
+                if edge.spec == source.spec and (writes or node.op.copies):
+                    versions[edge] = versions[source]
+                    written |= {versions[source]} if writes else set()
+                elif not (node.stateful or node.functions) and (edge.spec.size or 0) < (source.spec.size or 0):
+                    reads.append((versions[source], edge))
+    return [Value(edge.spec, edge.node.site, (x.data[0], edge)) for x, edge in reads if x in written]
 
 
 def _count_down(step: Callable[[Sequence[Value]], list[Value]], initial: Sequence[Value]) -> list[Value]:

@@ -42,7 +42,7 @@ class Segment(NamedTuple):
 
     nodes: list[Node]
     log: list[Entry]
-    # The outputs of stateful nodes, which cannot be computed again.
+    # The outputs of stateful nodes, which cannot be computed again. A loop adds its reads of what it overwrites.
     effects: list[Value]
 
 

@@ -8,7 +8,7 @@ from eagerly_core.errors import UnimplementedError
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.floats import WIDER
 from eagerly_core.ops.registry import Gradient, Node, Op
-from eagerly_core.specs import Shape, merge_shapes
+from eagerly_core.specs import LARGE, Shape, Spec, merge_shapes
 
 
 def is_known(shape: Shape) -> bool:
@@ -154,3 +154,17 @@ class Part(NamedTuple):
     values: Any
     whole: Callable[[], Any]
     added_to: Callable[[Any], Any]  # The total may have a wider dtype.
+
+
+def part_of(
+    f: OpBuilder,
+    x: Any,
+    dy: Any,
+    whole: Callable[[], Any],
+    read: Callable[[Any], Any],
+    write: Callable[[Any, Any], Any],
+) -> Any:
+    """The gradient of a `read` that takes no element of `x` twice. `write` replaces that part of a tensor."""
+    if (Spec(x.dtype, x.shape).nbytes or 0) < LARGE:
+        return whole
+    return Part(dy, whole, lambda total: write(total, read(total) + cast(f, dy, total.dtype)))

@@ -59,17 +59,17 @@ def _added_to_zeros(shape: Sequence[int], rows: Tensor, terms: GpuArray, axes: i
     return total.index_add_(0, rows.reshape(-1), wide.reshape((rows.numel(), *rest))).to(narrow.dtype).view(shape)
 
 
-def _rows(attrs: Attrs, shape: Sequence[int], indices: Sequence[GpuArray]) -> Tensor:
-    """The flat positions that a key picks, if it has a tensor for each leading axis and takes all of the rest."""
-    rest = filled_key(attrs["key"], [0] * len(indices))[len(indices) :]
-    if not indices or any(each not in (..., slice(None)) for each in rest):
-        return None
-    rows = None
-    for each, size in zip(indices, shape, strict=False):
+def _rows(attrs: Attrs, shape: Sequence[int], indices: Sequence[GpuArray]) -> tuple[int, Tensor]:
+    """The first axis that has a tensor, and the flat positions that they pick. None, unless the key takes all else."""
+    key, rows = filled_key(attrs["key"], [0] * len(indices)), None
+    axis = next(at for at, item in enumerate(key) if item != slice(None))
+    if any(each not in (..., slice(None)) for each in key[axis + len(indices) :]):
+        return axis, None
+    for each, size in zip(indices, shape[axis:], strict=False):
         if (found := checked(each, size)) is None:
-            return None
+            return axis, None
         rows = found if rows is None else rows.long() * size + found.long()
-    return rows
+    return axis, rows
 
 
 def _coordinates(indices: GpuArray, shape: Sequence[int]) -> Tensor:
@@ -84,21 +84,26 @@ def _gather(memory: GpuMemory, attrs: Attrs, x: GpuArray, indices: GpuArray, axi
 
 @array_kernel("_Index")
 def _index(memory: GpuMemory, attrs: Attrs, x: GpuArray, *indices: GpuArray) -> Tensor:
-    rows = _rows(attrs, x.shape, indices)
-    return None if rows is None else take(x.tensor().flatten(0, len(indices) - 1), rows)
+    axis, rows = _rows(attrs, x.shape, indices)
+    return None if rows is None else take(x.tensor().flatten(axis, axis + len(indices) - 1), rows, axis)
 
 
 @array_kernel("_IndexGrad")
 def _index_grad(memory: GpuMemory, attrs: Attrs, shape: list[int], dy: GpuArray, *indices: GpuArray) -> Tensor:
-    return _added_to_zeros(shape, _rows(attrs, shape, indices), dy, len(indices))
+    axis, rows = _rows(attrs, shape, indices)
+    return None if axis else _added_to_zeros(shape, rows, dy, len(indices))
 
 
 @array_kernel("_IndexUpdate")
 def _index_update(memory: GpuMemory, attrs: Attrs, x: GpuArray, value: GpuArray, *indices: GpuArray) -> Tensor:
-    """Only for one row, since a GPU would write repeated ones in any order."""
-    if len(indices) != 1 or indices[0].shape or (row := _rows(attrs, x.shape, indices)) is None:
+    """Only for one position, since a GPU would write repeated ones in any order."""
+    axis, row = _rows(attrs, x.shape, indices)
+    if row is None or row.ndim:
         return None
-    return writable(attrs, x.tensor()).index_copy_(0, row.long()[None], value.tensor().expand(1, *x.shape[1:]))
+    result = writable(attrs, x.tensor()).contiguous()
+    rows = result.flatten(axis, axis + len(indices) - 1)
+    rows.index_copy_(axis, row.long()[None], value.tensor().expand_as(rows.select(axis, 0)).unsqueeze(axis))
+    return result
 
 
 @array_kernel("ScatterNd")

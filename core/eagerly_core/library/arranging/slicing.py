@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,11 @@ from eagerly_core.dtypes import Array
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.ops import scratch
 from eagerly_core.ops.builder import OpBuilder
-from eagerly_core.ops.gradient_tools import Part, cast, is_known, shape_of, unbroadcast, with_shape
+from eagerly_core.ops.gradient_tools import cast, is_known, part_of, shape_of, unbroadcast, with_shape
 from eagerly_core.ops.registry import Kernel, Node, Sample, op
 from eagerly_core.ops.samples import floats
 from eagerly_core.ops.shape_rules import BadIndexError, of_rank, require_broadcast_to, require_rank, shape_in
-from eagerly_core.specs import LARGE, Shape, Spec, format_shape, normalize_axis
+from eagerly_core.specs import Shape, Spec, format_shape, normalize_axis
 
 MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
 _BOUNDS = "begin: Index, end: Index, strides: Index"
@@ -190,12 +190,14 @@ def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
     def whole() -> Any:
         return with_shape(f, f.StridedSliceGrad(shape, *bounds, dy, **masks), x.shape)
 
-    def added_to(total: Any) -> Any:
-        part = f.StridedSlice(total, *bounds, **masks) + cast(f, dy, total.dtype)
+    return [_slice_part(f, x, dy, whole, *bounds, **masks)]
+
+
+def _slice_part(f: OpBuilder, x: Any, dy: Any, whole: Callable[[], Any], *bounds: Any, **masks: int) -> Any:
+    def write(total: Any, part: Any) -> Any:
         return f.TensorStridedSliceUpdate(total, *bounds, part, **masks)
 
-    is_large = (Spec(x.dtype, x.shape).nbytes or 0) >= LARGE
-    return [Part(dy, whole, added_to) if is_large else whole]
+    return part_of(f, x, dy, whole, lambda total: f.StridedSlice(total, *bounds, **masks), write)
 
 
 def _placed_shape(shape: Shape, inputs: Sequence[Spec], attrs: dict[str, Any]) -> Shape:
@@ -302,7 +304,8 @@ def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
     x, begin = node.inputs[0], f.static_value(node.inputs[1])
     if begin is not None and is_known(x.shape) and is_known(dy.shape):
         margins = [(start, total - start - n) for start, total, n in zip(begin, x.shape, dy.shape, strict=True)]
-        return [f.Pad(dy, np.array(margins, dtypes.int64).reshape(-1, 2))]
+        bounds = begin, tuple(map(operator.add, begin, dy.shape)), (1,) * len(begin)
+        return [_slice_part(f, x, dy, lambda: f.Pad(dy, np.array(margins, dtypes.int64).reshape(-1, 2)), *bounds)]
     before = cast(f, node.inputs[1], dtypes.int64)
     after = f.Sub(f.Sub(shape_of(f, x), before), shape_of(f, dy))
     return [with_shape(f, f.Pad(dy, f.Pack([before, after], axis=1)), x.shape)]

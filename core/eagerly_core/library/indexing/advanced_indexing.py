@@ -14,7 +14,7 @@ import numpy as np
 from eagerly_core import dtypes
 from eagerly_core.dtypes import Array
 from eagerly_core.library.arranging.slicing import axes_left, sliced_size, writable
-from eagerly_core.library.indexing.gather import add_at, as_positions
+from eagerly_core.library.indexing.gather import add_at, as_positions, indexed_part
 from eagerly_core.ops import scratch
 from eagerly_core.ops.builder import OpBuilder
 from eagerly_core.ops.gradient_tools import integer_zeros, shape_of, unbroadcast, where_kept, with_shape
@@ -160,8 +160,12 @@ def _masked(x: Array, mask: Array) -> Array:
 
 @index.gradient
 def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
-    x, *indices = node.inputs
-    return [with_shape(f, f._IndexGrad(shape_of(f, x), dy, indices, key=node.attrs["key"]), x.shape)]
+    (x, *indices), key = node.inputs, node.attrs["key"]
+
+    def whole() -> Any:
+        return with_shape(f, f._IndexGrad(shape_of(f, x), dy, indices, key=key), x.shape)
+
+    return [indexed_part(f, x, dy, whole, indices, key)]
 
 
 def placed_shape(shape: Shape, value: Spec, indices: list[Spec], key: str) -> Shape:

@@ -1,7 +1,7 @@
 """Ops that read or write the elements that integer tensors point at. An index may count from the end."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from eagerly_core.ops.gradient_tools import (
     cast,
     constant_of,
     integer_zeros,
+    part_of,
     rank_of,
     shape_of,
     size_along,
@@ -126,12 +127,27 @@ def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
             sizes = [size_along(f, indices, 0), *(size_along(f, params, each) for each in range(1, rank))]
             dy = with_shape(f, f.Reshape(dy, vector_of(f, sizes)), (None, *params.shape[1:]))
         return [IndexedSlices(dy, indices, shape_of(f, params))]
-    gathered = range(axis, axis + index_rank)
-    dy = f.Transpose(dy, (*gathered, *range(axis), *range(gathered.stop, len(dy.shape))))
-    order = (axis, *range(axis), *range(axis + 1, rank))
-    sizes = vector_of(f, [size_along(f, params, each) for each in order])
-    summed = f.ScatterNd(f.ExpandDims(cast(f, indices, dtypes.int64), -1), dy, sizes)
-    return [with_shape(f, f.Transpose(summed, inverted(order)), params.shape)]
+
+    def whole() -> Any:
+        gathered = range(axis, axis + index_rank)
+        terms = f.Transpose(dy, (*gathered, *range(axis), *range(gathered.stop, len(dy.shape))))
+        order = (axis, *range(axis), *range(axis + 1, rank))
+        sizes = vector_of(f, [size_along(f, params, each) for each in order])
+        summed = f.ScatterNd(f.ExpandDims(cast(f, indices, dtypes.int64), -1), terms, sizes)
+        return with_shape(f, f.Transpose(summed, inverted(order)), params.shape)
+
+    return [indexed_part(f, params, dy, whole, [indices], ":," * axis + "*")]
+
+
+def indexed_part(f: OpBuilder, x: Any, dy: Any, whole: Callable[[], Any], indices: list[Any], key: str) -> Any:
+    """The gradient of `_Index`. Only scalars are sure to name no element twice."""
+    if any(each.shape != () or each.dtype == dtypes.bool_ for each in indices):
+        return whole
+
+    def write(total: Any, part: Any) -> Any:
+        return f._IndexUpdate(total, part, indices, key=key)
+
+    return part_of(f, x, dy, whole, lambda total: f._Index(total, indices, key=key), write)
 
 
 def _pointed_at(shape: Shape, indices: Spec) -> Shape:
