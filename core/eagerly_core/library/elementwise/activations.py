@@ -87,7 +87,7 @@ def _activation(
 
 def _relu(x: Array, out: Array | None = None) -> Any:
     # NumPy vectorises the maximum of two arrays, but not that of an array and a scalar.
-    zeros = np.zeros(x.shape, x.dtype)
+    zeros = np.zeros_like(x)
     return np.maximum(x, zeros, out=zeros if out is None else out)
 
 
