@@ -2,6 +2,7 @@
 
 An all-reduce is put off until its result is needed. If that is only added to another's, as the gradients of a shared
 weight are, the members add first and reduce once. Those that are due together become one, which `buckets` may cut.
+A reduce-scatter whose result is only gathered again counts as an all-reduce.
 """
 
 import collections
@@ -30,11 +31,11 @@ def combine(function: Function, device_of: Callable[[Node], str]) -> Function:
     return function if any(node.control for node in function.nodes) else _Pass(function, device_of).run()
 
 
-def _is_plain_sum(node: Node) -> bool:
+def _is_plain_sum(node: Node, kind: str = "all_reduce") -> bool:
     attrs = node.attrs
     return (
         node.op is collective
-        and (attrs["kind"], attrs["reduction"], attrs["size"]) == ("all_reduce", "sum", len(node.inputs))
+        and (attrs["kind"], attrs["reduction"], attrs["size"]) == (kind, "sum", len(node.inputs))
         and not (attrs["transposed"] or attrs["timeout"] or attrs["structure"])
         and node.specs[0].dtype in (dtypes.float32, dtypes.float64)
         and all(edge.spec.size is not None for edge in node.inputs)
@@ -55,19 +56,21 @@ class _Pass:
         self._due: dict[Edge, _Due] = {}
 
     def run(self) -> Function:
-        added_early: set[Node] = set()
+        done_early: set[Node] = set()
         for node in self._function.nodes:
-            if node in added_early:
+            if node in done_early:
                 continue
             if additions := self._add_first(node):
-                added_early.update(additions)
+                done_early.update(additions)
                 continue
             # A variable must not change before an all-reduce that might fail.
             if node.op.writes or node.functions or any(edge in self._due for edge in node.inputs):
                 self._reduce_all()
             inputs = [self._new[edge] for edge in node.inputs]
-            if _is_plain_sum(node):
-                self._put_off(_Due(node, tuple(self._device_of(x.node) for x in node.inputs), inputs, node.outputs))
+            if last := node if _is_plain_sum(node) else self._regathering(node):
+                done_early.add(last)
+                whole = node.replace(attrs={**node.attrs, "kind": "all_reduce", "axis": 0})
+                self._put_off(_Due(whole, tuple(self._device_of(x.node) for x in node.inputs), inputs, last.outputs))
             else:
                 functions = {attr: combine(each, self._device_of) for attr, each in node.functions.items()}
                 self._new.update(
@@ -82,6 +85,14 @@ class _Pass:
 
     def _put_off(self, due: _Due) -> None:
         self._due.update(dict.fromkeys(due.results, due))
+
+    def _regathering(self, node: Node) -> Node | None:
+        """If `node` is a reduce-scatter whose one use is to be put together again, the all-gather that does so."""
+        users = {user for edge in node.outputs for user in self._users[edge]}
+        if not _is_plain_sum(node, "reduce_scatter") or len(users) != 1 or (user := users.pop()) is None:
+            return None
+        undoes = user.op is collective and {**user.attrs, "kind": "reduce_scatter"} == node.attrs
+        return user if undoes and list(user.inputs) == node.outputs else None
 
     def _add_first(self, node: Node) -> list[Node]:
         """If `node` is one member's sum of two results that are due, replaces every member's, and returns those."""

@@ -165,3 +165,21 @@ def test_a_traced_step_reduces_the_gradients_of_shared_weights_together(module_c
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     per_task = collections.Counter(each["pid"] for each in events if each["name"] == "all_reduce")
     assert set(per_task.values()) == {1 + keeps_a_term}  # A term that is kept is reduced before it is added.
+
+
+@pytest.mark.parametrize("keeps_it_split", [False, True])
+def test_a_traced_step_does_not_scatter_a_large_sum_only_to_gather_it(module_ctx, tmp_path, keeps_it_split):
+    mesh, x = eg.Mesh(module_ctx.tasks("worker")), _rng.normal(size=(3000, 1024))
+
+    @eg.function
+    def step(x):
+        total = x.T @ x
+        return [mesh.replicate(total), *[total] * keeps_it_split]
+
+    split = mesh.shard(x)
+    with eg.profile(tmp_path / "trace.json", top=0):
+        for found in step(split):
+            assert_same(mesh, found, x.T @ x)
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    kinds = {each["name"].split()[-1] for each in events if each.get("cat") == "collective"}
+    assert kinds == ({"reduce_scatter", "all_gather"} if keeps_it_split else {"all_reduce"})
