@@ -13,7 +13,7 @@ from support import ROOT, TASKS
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
     "tests",
-    ["core/test_registry", "core/test_narrow_dtypes", "core/test_accuracy", "client/test_array_api"],
+    ["core/test_registry", "core/test_narrow_dtypes", "core/test_accuracy", "client/test_array_api", "client/test_nn"],
 )
 def test_they_pass_on_torchs_cpu_kernels(tests):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "on_torch", f"tests/{tests}.py"]
