@@ -11,7 +11,8 @@ from eagerly._math.statistics import length
 from eagerly._operands import promote
 from eagerly._tensor import Operand, Tensor, raw_ops, unchanged
 from eagerly_core import dtypes
-from eagerly_core.errors import InvalidArgumentError, LinAlgError
+from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.numpy_errors import LinAlgError
 from eagerly_core.ops.floats import DOUBLE
 from eagerly_core.ops.gradient_tools import conj
 from eagerly_core.specs import compatible, format_shape

@@ -1,8 +1,7 @@
 """One exception class for each gRPC status code."""
 
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
-import numpy as np
 from grpc import StatusCode
 
 from eagerly_protos.v1.worker_pb2 import Status
@@ -67,21 +66,21 @@ class InvalidArgumentError(EagerlyError, ValueError):
     code = StatusCode.INVALID_ARGUMENT
 
 
+_Invalid = TypeVar("_Invalid", bound=type[InvalidArgumentError])
+# The errors that are also a type that NumPy code catches, by that type and by its name.
+_KINDS: dict[type, type[InvalidArgumentError]] = {}
+_BY_KIND: dict[str, type[InvalidArgumentError]] = {}
+
+
+def stands_for_base(kind: _Invalid) -> _Invalid:
+    """A kernel's error of this class's second base is raised as this class, on whichever task reads it."""
+    _KINDS[kind.__bases__[1]] = _BY_KIND[kind.__bases__[1].__name__] = kind
+    return kind
+
+
+@stands_for_base
 class BadIndexError(InvalidArgumentError, IndexError):
     """An index that is out of range or of the wrong kind. Python code expects an IndexError for those."""
-
-
-class BadAxisError(InvalidArgumentError, np.exceptions.AxisError):
-    """An axis that the tensor does not have."""
-
-
-class LinAlgError(InvalidArgumentError, np.linalg.LinAlgError):
-    """A matrix that has no inverse, or no such factorization."""
-
-
-# The errors that are also a type that NumPy code catches, by that type.
-_KINDS = {kind.__bases__[1]: kind for kind in (BadAxisError, BadIndexError, LinAlgError)}
-_BY_KIND = {caught.__name__: kind for caught, kind in _KINDS.items()}
 
 
 class DeadlineExceededError(EagerlyError):

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from eagerly_core import dtypes
 from eagerly_core.dtypes import DType
-from eagerly_core.errors import BadAxisError, InvalidArgumentError
+from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.numpy_errors import BadAxisError
 
 # None stands for an unknown size, and in place of the tuple for an unknown rank.
 Shape: TypeAlias = tuple[int | None, ...] | None

@@ -20,7 +20,8 @@ from eagerly._operands import HasValue, holds_tensors
 from eagerly._runtime.scope import SCOPE
 from eagerly._tensor import Tensor
 from eagerly_core import dtypes
-from eagerly_core.errors import InvalidArgumentError, LinAlgError
+from eagerly_core.errors import InvalidArgumentError
+from eagerly_core.numpy_errors import LinAlgError
 
 _CREATING = ("arange", "empty", "eye", "full", "linspace", "ones", "zeros")
 _DOUBLE = {"real floating": dtypes.float64, "complex floating": dtypes.complex128}

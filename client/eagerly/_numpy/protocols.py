@@ -21,7 +21,8 @@ from eagerly._runtime import nests
 from eagerly._runtime.scope import SCOPE
 from eagerly._tensor import Operand, Scalar, Tensor, Writable, as_scalar
 from eagerly_core import dtypes
-from eagerly_core.errors import BadAxisError, BadIndexError, InvalidArgumentError, LinAlgError, UnimplementedError
+from eagerly_core.errors import BadIndexError, InvalidArgumentError, UnimplementedError
+from eagerly_core.numpy_errors import BadAxisError, LinAlgError
 
 _WRITE_TO_FIRST = {np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask}
 _MAKE_ARRAYS = {np.zeros_like, np.ones_like, np.empty_like, np.full_like, np.reshape, np.squeeze, np.transpose}

@@ -74,11 +74,11 @@ def worker(
     lifetime = Lifetime()
     job, task, listen = place_of_worker(server_def, job, task, listen, coordinator)
     advertise = _advertised(advertise, listen)
+    # Libraries read these as they load, so nothing above may import NumPy.
     # OpenBLAS's and torch's idle threads otherwise spin for milliseconds, on cores that other threads and workers need.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "17")
     os.environ.setdefault("GOMP_SPINCOUNT", "2000")
-    if threads:
-        # Set before NumPy loads, so that its BLAS never starts the threads that it will not use.
+    if threads:  # BLAS then never starts the threads that it will not use.
         os.environ.update(dict.fromkeys(_BLAS_VARIABLES, str(threads)))
     from eagerly_server.worker import Worker
 

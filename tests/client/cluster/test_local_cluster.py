@@ -1,3 +1,4 @@
+import json
 import os
 import signal
 import subprocess
@@ -57,6 +58,23 @@ def test_workers_import_plugins_from_the_parents_path_and_share_the_cores(tmp_pa
     with eg.LocalCluster(2, plugins=["thread_probe"]) as cluster, eg.connect(cluster):
         threads = __import__("thread_probe").blas_threads(eg.asarray(0, device=T1)).item()
     assert 1 <= threads <= max(1, os.cpu_count() // 2)
+
+
+def test_a_worker_sets_up_its_threads_before_numpy_loads(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import json, os, pathlib, sys\n"
+        "def note(event, arguments):\n"
+        "    if event == 'import' and arguments[0] == 'numpy':\n"
+        "        pathlib.Path(__file__).with_name('seen.json').write_text(json.dumps(dict(os.environ)))\n"
+        "sys.addaudithook(note)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    names = ("OPENBLAS_NUM_THREADS", "OPENBLAS_THREAD_TIMEOUT", "GOMP_SPINCOUNT")
+    for name in names:
+        monkeypatch.delenv(name, raising=False)
+    with eg.LocalCluster(1, threads=1):
+        seen = json.loads((tmp_path / "seen.json").read_text())
+    assert seen.keys() >= set(names) and seen["OPENBLAS_NUM_THREADS"] == "1"
 
 
 @pytest.mark.parametrize(
