@@ -66,12 +66,11 @@ class WorkerHost(Host):
 
     def in_parallel(self, work: Callable[[Iterable[T]], object], items: Sequence[T], multiplies: bool = False) -> None:
         count = min(self.threads, len(items) // (1 if multiplies else _TILES_FOR_A_THREAD))
-        if count < 2 or (multiplies and 2 * count < self.threads):  # BLAS's own threads then use more of the cores.
+        if count < 2:
             work(items)
-        elif multiplies:  # BLAS would otherwise make the threads take turns with its own.
-            _limit(_blas(), 1)
+        elif multiplies:
             try:
-                self._share_out(work, iter(items), count)
+                self._share_out(functools.partial(_without_blas_threads, work), iter(items), count)
             finally:
                 _limit(_blas(), self.threads)
         else:
@@ -116,6 +115,12 @@ class WorkerHost(Host):
 @functools.cache
 def _blas() -> threadpoolctl.ThreadpoolController:
     return threadpoolctl.ThreadpoolController().select(user_api="blas")
+
+
+def _without_blas_threads(work: Callable[[Iterable[T]], object], items: Iterable[T]) -> None:
+    """Ours would take turns with them. Some libraries keep a limit for each thread, so each sets it."""
+    _limit(_blas(), 1)
+    work(items)
 
 
 def _limit(libraries: threadpoolctl.ThreadpoolController, threads: int) -> None:

@@ -14,7 +14,7 @@ from eagerly_core.ops.floats import accumulator, total
 from eagerly_core.ops.room import in_parallel
 
 _UNFOLDED_BYTES, _FEWEST_POSITIONS = 1 << 21, 256
-_MOST_RUNS = 32
+_FEWEST_RUNS, _MOST_RUNS = 4, 32
 
 
 def _pieces(patches: Array) -> list[tuple[slice, slice]]:
@@ -59,7 +59,8 @@ def _dense_to_filter(windows: Windows, padded: Array, dy: Array) -> Array:
     patches, positions = windows.patches(padded), padded.ndim - 1
     pieces, shape = _pieces(patches), (math.prod(patches.shape[positions:]), dy.shape[-1])
     # Each run of pieces has a total of its own, so the result does not depend on which thread takes it.
-    runs = max(min(len(pieces), _MOST_RUNS, (padded.size + dy.size) // (4 * math.prod(shape) or 1)), 1)
+    runs = min(len(pieces), _MOST_RUNS, (padded.size + dy.size) // (4 * math.prod(shape) or 1))
+    runs = runs if runs >= _FEWEST_RUNS else 1  # The filter is large, and BLAS's own threads do well on it.
     sums = np.zeros((runs, *shape), accumulator(dy.dtype, len(pieces)))
 
     def work(some: Iterable[int]) -> None:
