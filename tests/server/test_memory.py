@@ -258,6 +258,12 @@ def test_an_op_on_a_tensor_that_nearly_fills_the_worker_is_refused_before_it_pas
             eg.max(call(large())).item()
 
 
+@pytest.mark.parametrize(("name", "bounds"), [("normal", ()), ("uniform", ()), ("randint", (0, 9))])
+def test_a_seeded_draw_stays_within_the_limit(limited, name, bounds):
+    with eg.connect(limited), eg.device(T0):
+        assert eg.max(getattr(eg.random, name)(*bounds, (12_000_000,), seed=1)).item() > 0.9
+
+
 def test_a_limit_below_the_workers_own_size_stops_the_start():
     with pytest.raises(errors.UnavailableError, match="before it holds any tensor"):
         eg.LocalCluster(1, memory_limit=20 * MIB)

@@ -73,6 +73,28 @@ def _count(shape: Array, runtime: Runtime) -> int:
     return count
 
 
+def _in_steps(
+    draw: Callable[[Stream, int, DType], Any],
+    stream: Stream,
+    count: int,
+    dtype: DType,
+    runtime: Runtime,
+    start: int = 0,
+) -> Any:
+    """So many values from position `start` on, with small temporaries. None if `draw` gives that."""
+    if count <= _STEP and not start:
+        return draw(stream, count, dtype)
+    output, stop = np.empty(count, dtype), start + count
+    for first in range(start - start % 4, stop, _STEP):
+        runtime.check_cancelled()
+        last, skipped = min(first + _STEP, stop), max(0, start - first)
+        moved = stream.skipping(first, dtype, truncated=draw is philox.truncated_normal)
+        if (values := draw(moved, last - first, dtype)) is None:
+            return None
+        output[first + skipped - start : last - start] = values[skipped:]
+    return output
+
+
 def _unseeded() -> "np.random.Generator":
     """Values that nobody can ask for again need not be Philox's, and NumPy's are several times faster."""
     return np.random.Generator(np.random.SFC64())
@@ -103,12 +125,12 @@ def _distribution(
         stateful=True,
         differentiable=False,
     )
-    def stateful(shape: Array, *, seed: int, seed2: int, dtype: DType, runtime: Runtime) -> Array:
+    def stateful(shape: Array, *, seed: int, seed2: int, dtype: DType, runtime: Runtime) -> Any:
         count = _count(shape, runtime)
         if seed == seed2 == 0 and stateful_name in _UNSEEDED:
             return _UNSEEDED[stateful_name](count, dtype).reshape(shape)
         stream = runtime.state(_SeededStreams).reserve(stateful_name, seed, seed2, count * _BLOCKS_PER_VALUE)
-        return draw(stream, count, dtype).reshape(shape)
+        return _in_steps(draw, stream, count, dtype, runtime).reshape(shape)
 
     @op(
         stateless_name,
@@ -119,8 +141,8 @@ def _distribution(
         differentiable=False,
         samples=lambda: [Sample(np.array([len(expect)]), *_keyed(), expect=np.array(expect, np.float32))],
     )
-    def stateless(shape: Array, key: Array, counter: Array, alg: Array, *, dtype: DType, runtime: Runtime) -> Array:
-        return draw(_keyed_stream(key, counter, alg), _count(shape, runtime), dtype).reshape(shape)
+    def stateless(shape: Array, key: Array, counter: Array, alg: Array, *, dtype: DType, runtime: Runtime) -> Any:
+        return _in_steps(draw, _keyed_stream(key, counter, alg), _count(shape, runtime), dtype, runtime).reshape(shape)
 
 
 _distribution(
@@ -143,10 +165,26 @@ _distribution(
 )
 
 
-def _integers(stream: Stream, count: int, low: Array, high: Array) -> Array:
-    if low.ndim or high.ndim or (count and low >= high):
+def _integers(
+    stream: Stream, count: int, low: Array, high: Array, runtime: Runtime, start: int = 0, total: int = 0
+) -> Array:
+    """With a `total`, they are those from position `start` on among so many."""
+    total = total or count
+    if low.ndim or high.ndim or (total and low >= high):
         raise InvalidArgumentError(f"the bounds must be scalars with low < high, not {low} and {high}")
-    return philox.integers(stream, count, low.dtype, int(low), max(int(high), int(low) + 1))
+    bounds = int(low), max(int(high), int(low) + 1)
+    values: Array | None = _in_steps(
+        lambda at, size, dtype: philox.integers_at_once(at, size, dtype, *bounds),
+        stream,
+        count,
+        low.dtype,
+        runtime,
+        start,
+    )
+    if values is not None:
+        return values
+    runtime.host.reserve(32 * total)  # What is drawn again depends on all the others that are.
+    return philox.integers(stream, total, low.dtype, *bounds)[start : start + count].copy()
 
 
 @op(
@@ -163,7 +201,7 @@ def random_integers(shape: Array, low: Array, high: Array, *, seed: int, seed2: 
     if seed == seed2 == 0 and not (low.ndim or high.ndim) and low < high:
         return _unseeded().integers(low, high, count, low.dtype).reshape(shape)
     stream = runtime.state(_SeededStreams).reserve("RandomUniformInt", seed, seed2, count * _BLOCKS_PER_VALUE)
-    return _integers(stream, count, low, high).reshape(shape)
+    return _integers(stream, count, low, high, runtime).reshape(shape)
 
 
 @op(
@@ -180,7 +218,7 @@ def random_integers(shape: Array, low: Array, high: Array, *, seed: int, seed2: 
 def stateless_integers(
     shape: Array, key: Array, counter: Array, alg: Array, low: Array, high: Array, *, runtime: Runtime
 ) -> Array:
-    return _integers(_keyed_stream(key, counter, alg), _count(shape, runtime), low, high).reshape(shape)
+    return _integers(_keyed_stream(key, counter, alg), _count(shape, runtime), low, high, runtime).reshape(shape)
 
 
 @op(
@@ -204,28 +242,12 @@ def philox_range(
     start: int,
     dtype: DType,
     runtime: Runtime,
-) -> Array:
+) -> Any:
     """The values from position `start` on, among the `total` that the stateless op named `of` gives."""
-    stream, draw, output = _keyed_stream(key, counter, alg), STATELESS[of], np.empty(shape, dtype)
-    flat, stop = output.reshape(-1), start + output.size
-    for first in range(start - start % 4, stop, _STEP):
-        runtime.check_cancelled()
-        count, skipped = min(_STEP, stop - first), max(0, start - first)
-        moved = stream.skipping(first, dtype, truncated=draw is philox.truncated_normal)
-        if draw is not None:
-            values = draw(moved, count, dtype)
-        elif (found := _first_try(moved, count, *bounds)) is not None:
-            values = found
-        else:  # What is drawn again depends on all the others that are.
-            runtime.host.reserve(32 * total)
-            return _integers(stream, total, *bounds)[start:stop].reshape(shape).copy()
-        flat[first + skipped - start : first + count - start] = values[skipped:]
-    return output
-
-
-def _first_try(stream: Stream, count: int, low: Array, high: Array) -> Array | None:
-    _integers(stream, 1, low, high)  # It checks the bounds.
-    return philox.integers_at_once(stream, count, low.dtype, int(low), int(high))
+    stream, draw, count = _keyed_stream(key, counter, alg), STATELESS[of], math.prod(shape.tolist())
+    if draw is None:
+        return _integers(stream, count, bounds[0], bounds[1], runtime, start, total).reshape(shape)
+    return _in_steps(draw, stream, count, dtype, runtime, start).reshape(shape)
 
 
 def _shuffled(stream: Stream, value: Array) -> Any:
