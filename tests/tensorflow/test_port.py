@@ -198,11 +198,21 @@ def test_a_call_whose_message_never_comes_does_not_stop_the_others(client):
     outgoing = queue.SimpleQueue()
     stalled = client.eager.channel.stream_unary(ENQUEUE).future(iter(outgoing.get, None), 50)
     try:
-        assert [outcome(client.eager.channel, STATUS).code() for _ in range(3)] == [StatusCode.OK] * 3
+        assert [client.run("Neg", ONE)[0] for _ in range(3)] == [-1] * 3
         outgoing.put(request(client, "Neg", ONE).SerializeToString())
         assert result(stalled.result()) == -1
     finally:
         outgoing.put(None)
+
+
+def test_calls_that_wait_with_large_requests_do_not_hold_up_the_others(worker, client):
+    message = waiting_op(client, "never")
+    message.queue.extend(request(client, "Size", np.zeros(2 * MIB, np.uint8)).queue)
+    with arriving(worker.address, [message] * 60):  # With a whole turn each, they would outlast the wait.
+        calls = [client.eager.channel.unary_unary(ENQUEUE).future(message.SerializeToString(), 50) for _ in range(60)]
+    assert not any(call.done() for call in calls) and client.run("Neg", ONE)[0] == -1
+    for call in calls:
+        call.cancel()
 
 
 def test_a_refused_message_lets_those_before_it_finish(client):

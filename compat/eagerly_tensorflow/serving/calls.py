@@ -29,6 +29,7 @@ _WATCH_SECONDS = 0.02
 _HEADROOM = 48 << 20  # More than a fast network delivers in `_WATCH_SECONDS`.
 _PAUSE_SECONDS = 0.05
 _TURN_SECONDS = 1.0
+_WITH_TENSORS = ("Enqueue", "RunComponentFunction")  # The calls with one request that may be large.
 
 
 @dataclass(eq=False, slots=True)
@@ -37,6 +38,7 @@ class Call:
 
     grpc: grpc.ServicerContext
     busy: bool  # Whether a stopping worker should wait for it.
+    size: int = 0  # Of its last request.
 
 
 # Takes a parsed request, and gives the reply as a message or as bytes.
@@ -95,10 +97,12 @@ class Calls:
     def handler(self, method: MethodDescriptor, handle: Handler) -> "grpc.RpcMethodHandler[bytes, bytes]":
         """Requests are always taken as a stream, because grpcio would read a unary one before any limit is checked."""
         kind, streams = message_factory.GetMessageClass(method.input_type), method.client_streaming
+        takes_turns = self._host.memory_limit is not None and method.name in _WITH_TENSORS
 
         def serve_one(messages: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
             with self._serving(context, busy=True) as call:
-                return self._answer(handle, self._read(kind, messages, call, required=True), call)
+                read = self._read_in_turn if takes_turns else self._read
+                return self._answer(handle, read(kind, messages, call, required=True), call)
 
         def serve_stream(messages: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
             with self._serving(context, busy=False) as call:
@@ -145,25 +149,32 @@ class Calls:
             rpc.abort(context, error)
         finally:
             self.running -= 1
-            self._turn.pass_on(call)
             self._places.release()
+
+    def _read_in_turn(self, kind: Any, messages: Iterator[bytes], call: Call, required: bool) -> Any:
+        """A request's size is not known until it is here, and several large ones arrive faster than they are seen."""
+        self._turn.take(call)
+        if not call.grpc.add_callback(lambda: self._turn.pass_on(call)):
+            self._turn.pass_on(call)
+        request = self._read(kind, messages, call, required)
+        # A large one keeps the turn until its reply has gone, unless there is room to serve it beside the next.
+        needed = _COPIES * (_largest(self._host.memory_limit) + call.size)
+        if call.size <= _LARGE or self._host.memory.can_spare(needed):
+            self._turn.pass_on(call)
+        return request
 
     def _read(self, kind: Any, messages: Iterator[bytes], call: Call, required: bool) -> Any:
         """The next request, or None at the end of the stream."""
         limited = self._host.memory_limit is not None
-        if limited and required:  # Its size is not known yet, and several large ones arrive faster than they are seen.
-            self._turn.take(call)
         message = self._next_within_limit(messages, required) if limited else next(messages, None)
         if message is None:
             if required:
                 raise InvalidArgumentError("this method takes exactly one message")
             return None
-        size = len(message)
+        call.size = size = len(message)
         self.bytes_received += size
         if size > _LARGE:  # Small requests pass even on a full worker, since they may be releases.
             self._host.reserve(size)
-        elif limited:
-            self._turn.pass_on(call)
         try:
             return kind.FromString(message)
         except DecodeError:

@@ -37,7 +37,7 @@ def may_batch(op: Op, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> bool:
 def in_batches(
     op: Op, attrs: Mapping[str, Any], kernel: Kernel, runtime: Runtime, inputs: Sequence[Spec], outputs: Sequence[Spec]
 ) -> Kernel:
-    """A kernel that gives the same on several threads, or this one if the op cannot be cut."""
+    """A kernel that does the same on several threads, or this one if the op cannot be cut."""
     if op.axes is None or not may_batch(op, inputs, outputs) or not runtime.engine.prefers_numpy(op):
         return kernel
     axes = spell_out(op.axes, inputs, attrs, outputs)
