@@ -165,6 +165,7 @@ def batch_norm(
 
     In `training` it uses the batch's own statistics, which on a mesh are those of the whole batch, and moves the
     variables `mean` and `variance`, if given, that share of `momentum` towards them. Otherwise it uses those two.
+    An empty batch leaves them as they are. `variance` is unbiased, so it refuses a batch of one value for each channel.
     """
     x, epsilon = _floats(x), _epsilon(epsilon)
     if not training:
@@ -175,11 +176,10 @@ def batch_norm(
         raise InvalidArgumentError(f"needs a batch axis and a channel axis, but the input is {x._spec}")
     if not all(kept is None or isinstance(kept, Variable) for kept in (mean, variance)):
         raise InvalidArgumentError("in training, mean and variance are updated, so they must be variables")
-    y, own_mean, own_variance = standardized_channels(x, scale, offset, epsilon)
-    if mean is not None:
-        mean.assign_add(momentum * (cast(own_mean(), mean.dtype) - mean))
-    if variance is not None:
-        variance.assign_add(momentum * (cast(own_variance(1), variance.dtype) - variance))
+    y, statistics = standardized_channels(x, scale, offset, epsilon)
+    for kept, new in zip((mean, variance), statistics.running(mean, variance, momentum), strict=True):
+        if new is not kept:
+            kept.assign(new)
     return y
 
 

@@ -131,6 +131,23 @@ def test_batch_statistics_are_those_of_the_whole_mesh(mesh):
     assert_same(inference(mesh.shard(x.numpy())), module.eval()(x))
 
 
+@pytest.mark.parametrize(("dtype", "top"), [("float16", 600), ("float32", 4e19)])
+@pytest.mark.parametrize("where", ["worker", "mesh"])
+def test_no_batch_spoils_the_running_statistics(request, where, dtype, top):
+    module, x = nn.BatchNorm1d(2).to(getattr(torch, dtype)), np.array([[0, 0], [top, 1]], dtype)
+    sizes, device = [{0: torch.export.Dim.DYNAMIC}], request.getfixturevalue(where)
+    model = eg.from_torch(module, (torch.tensor(x),), dynamic_shapes=sizes, device=device)
+    with pytest.raises(InvalidArgumentError, match="more than one value for each channel"):
+        model(x[:1])
+    assert_same(model.state_dict(), module.state_dict())
+    module.double()
+    for batch in (x[:0], x):
+        model(batch)
+        module(torch.tensor(batch).double())
+        for name, expected in module.state_dict().items():
+            np.testing.assert_allclose(model.state[name].numpy(), expected, np.finfo(dtype).eps)
+
+
 def test_dropout_and_random_ops_draw_anew(worker):
     def draw(x):
         kept = torch.native_dropout(x, 0.25, True)

@@ -113,7 +113,7 @@ def _axes_of(x: Tensor, axis: Axes | None) -> tuple[int, ...]:
     return normalize_axes(range(rank_of(x)) if axis is None else integers(axis, "an axis"), rank_of(x))
 
 
-def _count(x: Tensor, axes: tuple[int, ...]) -> Any:
+def count_along(x: Tensor, axes: tuple[int, ...]) -> Any:
     """How many elements each result is made of: an int, or a scalar if a size is unknown."""
     return math.prod(size_along(raw_ops, x, axis) for axis in axes)
 
@@ -121,7 +121,7 @@ def _count(x: Tensor, axes: tuple[int, ...]) -> Any:
 def _spread(x: ArrayLike, axis: Axes | None, correction: float, keepdims: bool, root: bool) -> Tensor:
     def statistic(x: Tensor) -> Tensor:
         wide = cast(require_dtype(x, dtypes.FLOAT, "real numbers"), WIDER.get(x.dtype, x.dtype))
-        count = _count(x, axes := _axes_of(x, axis))
+        count = count_along(x, axes := _axes_of(x, axis))
         if isinstance(count, Tensor):
             freedom = raw_ops.Maximum(cast(count, dtypes.float64) - correction, 0)
         else:
@@ -144,7 +144,7 @@ def std(x: ArrayLike, /, *, axis: Axes | None = None, correction: float = 0.0, k
 
 def standardized(x: Tensor, axis: Axes, epsilon: float) -> Tensor:
     """(x - mean) / sqrt(variance + epsilon)"""
-    count = _count(x, axes := integers(axis, "an axis") if x.ndim is None else _axes_of(x, axis))
+    count = count_along(x, axes := integers(axis, "an axis") if x.ndim is None else _axes_of(x, axis))
     divisor = cast(count, dtypes.float64) if isinstance(count, Tensor) else float(count)
     halves = run("_HalfDeviations", cast(x, WIDER.get(x.dtype, x.dtype)), axes)
     return cast(
@@ -170,7 +170,7 @@ def median(x: ArrayLike, /, axis: Axes | None = None, *, keepdims: bool = False)
     def middle(x: Tensor) -> Tensor:
         axes = _axes_of(require_dtype(x, dtypes.FLOAT, "real numbers"), axis)
         kept = [each for each in range(x.ndim) if each not in axes]
-        count = _count(x, axes)
+        count = count_along(x, axes)
         if type(count) is int and count == 0:
             return _reduce("Mean", x, axes, keepdims)
         shape = vector_of(raw_ops, [*(size_along(raw_ops, x, each) for each in kept), count])

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import eagerly as eg
+from eagerly.errors import InvalidArgumentError
 from meshes import assert_same, scatter
 
 
@@ -90,3 +91,57 @@ def test_members_meet_once_each_way(module_ctx, tmp_path, traced):
     events = json.loads((tmp_path / "timeline.json").read_text())["traceEvents"]
     exchanges = collections.Counter(event["name"] for event in events if event.get("cat") == "collective")
     assert exchanges == {"all_gather": len(mesh), "all_reduce": len(mesh)}
+
+
+@pytest.fixture(params=["client", "worker", "mesh", "traced on a mesh", "unknown size"])
+def train(request, module_ctx):
+    """Gives running statistics that start at 2 and 1, and a function that trains them on a batch."""
+    mesh, worker = eg.Mesh(module_ctx.tasks("worker")), module_ctx.tasks("worker")[0]
+    device = {"client": None, "worker": worker, "unknown size": worker}.get(request.param, mesh)
+
+    def prepare(dtype, kept_dtype, **options):
+        kept = [eg.Variable(np.full(2, start, kept_dtype), device=device) for start in (2, 1)]
+
+        def step(x):
+            return eg.nn.batch_norm(x, **{"mean": kept[0], "variance": kept[1], **options})
+
+        if request.param == "unknown size":
+            step = eg.function(step, input_signature=[eg.TensorSpec((None, 2), dtype)])
+        elif request.param == "traced on a mesh":
+            step = eg.function(step)
+        place = mesh.shard if device is mesh else lambda x: eg.asarray(x, device=device)
+        return kept, lambda x: step(place(np.asarray(x, dtype))).numpy()
+
+    return prepare
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_a_batch_that_is_too_small_changes_no_statistic(module_ctx, train, dtype):
+    kept, step = train(dtype, dtype)
+    assert step(np.ones((0, 2))).shape == (0, 2)
+    with pytest.raises(InvalidArgumentError, match="more than one value for each channel"):
+        step([[5, 7]])
+    assert [each.numpy().tolist() for each in kept] == [[2, 2], [1, 1]]
+    kept, step = train(dtype, dtype, variance=None, momentum=0.5)
+    assert step([[4, 8]]).tolist() == [[0, 0]]
+    assert kept[0].numpy().tolist() == [3, 5]
+
+
+@pytest.mark.parametrize("scale", [None, 1.0])
+@pytest.mark.parametrize(
+    ("dtype", "kept_dtype", "top", "momentum"),
+    [
+        ("float16", "float16", 600, 0.1),
+        ("float16", "float16", 600, 0),
+        ("float32", "float32", 4e19, 0.1),
+        ("float32", "float32", 1e-6, 1),
+        ("float32", "float64", 1e30, 0.1),
+        ("float64", "float32", 1e21, 1e-4),
+    ],
+)
+def test_running_statistics_that_fit_their_dtype_are_kept(train, dtype, kept_dtype, top, momentum, scale):
+    kept, step = train(dtype, kept_dtype, momentum=momentum, scale=scale)
+    step(x := np.array([[0, 0], [top, 1]], dtype))
+    x, tolerance = x.astype(float), max(np.finfo(each).eps for each in (dtype, kept_dtype))
+    for found, start, own in zip(kept, (2, 1), (x.mean(0), x.var(0, ddof=1)), strict=True):
+        np.testing.assert_allclose(found.numpy().astype(float), (1 - momentum) * start + momentum * own, tolerance)

@@ -89,10 +89,9 @@ def batch_norm(x: Tensor, scale: Any, offset: Any, mean: Any, variance: Any, *se
         y = affine(wide(x) - by_channel(mean, x), by_channel(factor, x), by_channel(offset, x))
         return [y, mean[:0], mean[:0], mean, variance]
     scale, offset = (None if each is None else wide(each) for each in (scale, offset))
-    y, own_mean, own_variance = standardized_channels(xp.moveaxis(wide(x), 1, -1), scale, offset, float(epsilon))
-    if mean is not None:
-        mean, variance = mean + momentum * (own_mean() - mean), variance + momentum * (own_variance(1) - variance)
-    return [xp.moveaxis(y, -1, 1), own_mean(), (own_variance(0) + epsilon) ** -0.5, mean, variance]
+    y, own = standardized_channels(xp.moveaxis(wide(x), 1, -1), scale, offset, float(epsilon))
+    inverse = (own.squares(float(own.count), x.dtype) + epsilon) ** -0.5
+    return [xp.moveaxis(y, -1, 1), own.mean(), inverse, *own.running(mean, variance, momentum)]
 
 
 rule("_native_batch_norm_legit.no_stats")(lambda *given: batch_norm(*given[:3], None, None, *given[3:])[:3])
