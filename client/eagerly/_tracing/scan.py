@@ -4,8 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from eagerly._autodiff.transforms import as_operand
-from eagerly._runtime import nests
+from eagerly._runtime import composite, nests
 from eagerly._tensor import Operand, Tensor, raw_ops
 from eagerly._tracing.body import Body
 from eagerly._tracing.control_flow import check_callable, rows_like, run_once
@@ -40,14 +42,22 @@ def scan(f: Callable[[Any, Any], tuple[Any, Any]], carry: Any, xs: Any, *, rever
             )
         return result[0], nests.map_leaves(lambda y: y if y is None else Tensor(as_operand(y)._value), result[1])
 
-    def sample_step() -> Any:
-        """A Python number in the carry takes its dtype from the first step."""
-        is_settled = all(isinstance(leaf, Operand) for leaf in nests.flatten(carry))
-        start = nests.map_leaves(lambda leaf: Tensor(leaf._value) if isinstance(leaf, Operand) else leaf, carry)
-        return step(start if is_settled else step(start, 0)[0], 0)[1]
-
     # It is traced and thrown away, to learn what the results are like.
-    sample, _ = Trace(f"{outer.name}_scan", outer.sites, outer).run(sample_step)
+    trace = Trace(f"{outer.name}_scan", outer.sites, outer)
+
+    def as_variable(leaf: Any) -> Any:
+        """As in the loop, the step may write to it, and the caller's value stays as it is."""
+        if not isinstance(leaf, Operand | np.ndarray):
+            return leaf
+        value = as_value(leaf)
+        return Tensor(trace.parameter_like(value, map(trace.own, composite.parts([value]))))
+
+    def sample_step(carry: Any) -> tuple[Any, Any]:
+        return step(nests.map_leaves(as_variable, carry), 0)
+
+    # A Python number in the carry takes its dtype from the first step.
+    is_settled = all(isinstance(leaf, Operand) for leaf in nests.flatten(carry))
+    sample, _ = trace.run(lambda: sample_step(carry if is_settled else sample_step(carry)[0])[1])
     present = [y for y in nests.flatten(sample) if y is not None]
 
     def body(count: Tensor, carry: Any, stacks: list[Tensor]) -> Any:

@@ -242,3 +242,28 @@ def test_each_examples_gradient_passes_through_a_traced_call_that_they_share():
     shared = eg.function(lambda w: eg.while_loop(lambda i, w: i < 2, lambda i, w: (i + 1, eg.tanh(w)), (0, w))[1])
     gradient = eg.grad(lambda w, x: eg.sum(x @ shared(w)) ** 2)
     assert_close(eg.vmap(gradient, (None, 0))(W, XS), eg.stack([gradient(W, x) for x in XS]))
+
+
+@pytest.mark.parametrize("kind", ["tensor", "array", "variable", "mesh"])
+@pytest.mark.parametrize("count", [0, np.zeros((), int)])
+def test_scan_may_write_to_its_carry_and_the_first_value_stays(module_ctx, kind, count):
+    def body(carry, i):
+        ys, count = carry
+        ys[i] = eg.tanh(ys[i - 1])
+        count += 1
+        return (ys, count), ys[i]
+
+    def run(start):
+        (ys, turns), rows = eg.scan(body, (start, count), eg.arange(1, 4))
+        return ys, turns, rows
+
+    mesh, expected = eg.Mesh(module_ctx.tasks("worker")), XS.copy()
+    start = {"tensor": eg.asarray, "array": np.array, "variable": eg.Variable, "mesh": mesh.shard}[kind](XS)
+    for i in range(1, 4):
+        expected[i] = np.tanh(expected[i - 1])
+    for each in (run, eg.function(run)):
+        assert_close([*each(start), start, count], [expected, 3, expected[1:], XS, 0])
+    assert_close(eg.vmap(lambda x: run(x)[0])(eg.stack([start, start]))[1], expected)
+    slopes = np.zeros_like(XS)
+    slopes[0] = 1 + np.cumprod(1 - expected[1:] ** 2, 0).sum(0)
+    assert_close(eg.grad(lambda x: eg.sum(run(x)[0]))(start), slopes)
