@@ -36,13 +36,17 @@ from eagerly._tracing.trace import Trace, current_trace, running_trace
 from eagerly_core import dtypes
 from eagerly_core.errors import InvalidArgumentError
 from eagerly_core.graph.ir import Edge
+from eagerly_core.library.arranging.slicing import strided_slice
 from eagerly_core.library.control.identity import identity
 from eagerly_core.library.elementwise.unary import cast
+from eagerly_core.library.indexing.advanced_indexing import index
+from eagerly_core.library.indexing.gather import gather
 from eagerly_core.ops.floats import WIDER
 from eagerly_core.specs import Spec
 
 # The variables of one iteration, what its effects gave, and the state from which the one before it is recalled.
 _Iteration: TypeAlias = tuple[list[Value], list[Value], list[Value]]
+_PICKS = (gather, index, strided_slice)
 
 
 def while_loop(cond: Callable[..., Any], body: Callable[..., Any], variables: Any) -> Any:
@@ -287,9 +291,16 @@ def _reads_of_overwritten(body: Body) -> list[Value]:
                 if edge.spec == source.spec and (writes or node.op.copies):
                     versions[edge] = versions[source]
                     written |= {versions[source]} if writes else set()
-                elif not (node.stateful or node.functions) and (edge.spec.size or 0) < (source.spec.size or 0):
+                elif not (node.stateful or node.functions) and _is_smaller(edge, source):
                     reads.append((versions[source], edge))
     return [Value(edge.spec, edge.node.site, (x.data[0], edge)) for x, edge in reads if x in written]
+
+
+def _is_smaller(read: Edge, source: Edge) -> bool:
+    """Where sizes are unknown, it goes by the op and the ranks. A wrong answer costs only memory."""
+    if source.spec.size is not None:
+        return (read.spec.size or 0) < source.spec.size
+    return read.spec.size is not None or read.node.op in _PICKS or (read.spec.rank or 0) < (source.spec.rank or 0)
 
 
 def _count_down(step: Callable[[Sequence[Value]], list[Value]], initial: Sequence[Value]) -> list[Value]:

@@ -123,8 +123,11 @@ class _Compiler(Scheduler):
                 describe(inputs),
                 self._runtime,
             )
-        elif node.op.in_place and node.inputs[0] in dying and _is_settled(node, inputs):
-            return _in_place(self._kernel(node), kernel, self._engine.may_overwrite), arguments
+        elif node.op.in_place and node.inputs[0] in dying:
+            bare = self._kernel(node)
+            if not _is_settled(node, inputs):
+                bare = _checked(node, bare, self._runtime, leaves=False)
+            return _in_place(bare, kernel, self._engine.may_overwrite), arguments
         return kernel, arguments
 
     def _chain(self, node: Node, dying: Sequence[Edge]) -> Listed:
@@ -216,11 +219,11 @@ def _checked(node: Node, kernel: Kernel, runtime: Runtime, leaves: bool) -> Kern
     """The kernel behind its shape rule, on which it relies."""
     op, attrs, given, engine = node.op, node.attrs, tuple(node.attrs.items()), runtime.engine
 
-    def run(*inputs: Any) -> Any:
+    def run(*inputs: Any, **out: Any) -> Any:
         specs = op.specs_of(inputs, attrs, engine)
         outputs = op.resolve(specs, given).outputs
-        if not is_large(op, specs, outputs):
-            return kernel(*inputs)
+        if out or not is_large(op, specs, outputs):
+            return kernel(*inputs, **out)
         return _large(node, kernel, runtime, specs, outputs, leaves)(*inputs)
 
     return run

@@ -165,6 +165,6 @@ def part_of(
     write: Callable[[Any, Any], Any],
 ) -> Any:
     """The gradient of a `read` that takes no element of `x` twice. `write` replaces that part of a tensor."""
-    if (Spec(x.dtype, x.shape).nbytes or 0) < LARGE:
+    if (nbytes := Spec(x.dtype, x.shape).nbytes) is not None and nbytes < LARGE:
         return whole
     return Part(dy, whole, lambda total: write(total, read(total) + cast(f, dy, total.dtype)))

@@ -70,6 +70,35 @@ def test_the_gradient_is_torchs(module_ctx, name, where):
     assert_close(gradient(*given), expected)
 
 
+def signature(shape):
+    return [eg.TensorSpec(shape, eg.float64), eg.TensorSpec((WIDTH, WIDTH), eg.float64)]
+
+
+@pytest.mark.parametrize("name", READS)
+@pytest.mark.parametrize("shape", [(None, None, WIDTH), (None, None, None)], ids=str)
+def test_the_gradient_is_torchs_with_unknown_sizes(device, name, shape):
+    gradient = eg.function(eg.grad(loss_of(name), (0, 1)), input_signature=signature(shape))
+    assert_close(gradient(*arrays(name)), by_torch(name))
+
+
+def test_a_write_with_unknown_sizes_is_checked_and_spares_the_values_that_others_hold(device):
+    @eg.function(input_signature=[eg.TensorSpec((None, None), eg.float64)] * 2)
+    def write(x, rows):
+        first, second = eg.asarray(x, copy=True), x * 2
+        first[:1] = rows
+        second[1:] = rows
+        return first, second
+
+    x = eg.asarray(np.ones((2, 2)))
+    assert [each.numpy().tolist() for each in (*write(x, np.zeros((1, 2))), x)] == [
+        [[0, 0], [1, 1]],
+        [[2, 2], [0, 0]],
+        [[1, 1], [1, 1]],
+    ]
+    with pytest.raises(eg.errors.InvalidArgumentError, match="broadcast"):
+        write(x, np.zeros((1, 3)))[1].numpy()
+
+
 @pytest.mark.parametrize("name", ["two", "second axis"])
 def test_second_derivatives_and_vmap(device, name):
     start, w = map(eg.asarray, arrays(name))
@@ -94,7 +123,8 @@ def noting_its_gradient(x):
 
 
 @pytest.mark.parametrize("name", READS)
-def test_no_turn_keeps_or_makes_a_whole_array(name):
+@pytest.mark.parametrize("shape", [None, (None, None, WIDTH), (None, None, None)], ids=str)
+def test_no_turn_keeps_or_makes_a_whole_array(name, shape):
     """A new sum would be made while the old one lives, and so at another address."""
 
     def loss(start, w):
@@ -103,7 +133,10 @@ def test_no_turn_keeps_or_makes_a_whole_array(name):
 
         return eg.sum(eg.scan(lambda carry, x: step(*carry, x), (3, start * 1), eg.zeros(TURNS - 3))[0][1] ** 2)
 
-    gradient, given = eg.function(eg.grad(loss, (0, 1))), list(map(eg.asarray, arrays(name)))
+    gradient, given = (
+        eg.function(eg.grad(loss, (0, 1)), input_signature=shape and signature(shape)),
+        list(map(eg.asarray, arrays(name))),
+    )
     gradient(*given)
     addresses.clear()
     tracemalloc.start()

@@ -124,7 +124,8 @@ def _(f: OpBuilder, node: Node, dy: Any) -> list[Any]:
     if axis == 0:
         if index_rank != 1:
             indices = f.Reshape(indices, (-1,))
-            sizes = [size_along(f, indices, 0), *(size_along(f, params, each) for each in range(1, rank))]
+            # The sizes come from `dy`, so that a loop need not keep `params` for them.
+            sizes = [size_along(f, indices, 0), *(size_along(f, dy, each) for each in range(1 - rank, 0))]
             dy = with_shape(f, f.Reshape(dy, vector_of(f, sizes)), (None, *params.shape[1:]))
         return [IndexedSlices(dy, indices, shape_of(f, params))]
 
