@@ -371,3 +371,27 @@ def test_images_with_an_empty_side_have_gradients(device, shape, groups, padding
     dx, dfilters = eg.grad(lambda x, w: eg.sum(eg.nn.conv2d(x, w, 1, padding, groups=groups)), (0, 1))(x, filters)
     assert dx.numpy().shape == shape
     np.testing.assert_array_equal(dfilters.numpy(), np.zeros(filters.shape))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("mode", ["align_corners", "half_pixel_centers", None])
+def test_bilinear_resizing_has_two_derivatives(device, mode, dtype):
+    def weights(old, new):
+        at = np.arange(new)
+        places = {"align_corners": at * (old - 1) / (new - 1), "half_pixel_centers": (at + 0.5) * old / new - 0.5}
+        return np.stack([np.interp(places.get(mode, at * old / new), range(old), row) for row in np.eye(old)], 1)
+
+    def loss(x):
+        return eg.sum(eg.raw_ops.ResizeBilinear(x, (7, 3), **({mode: True} if mode else {})) ** 2) / 2
+
+    def by_matrices(x):
+        down, across = weights(4, 7), weights(5, 3)
+        return np.einsum("ih,jw,bhwc->bijc", down.T @ down, across.T @ across, x)
+
+    x = np.random.default_rng(0).normal(size=(2, 4, 5, 3)).astype(dtype)
+    curvature = eg.grad(lambda x: eg.sum(eg.grad(loss)(x) ** 2) / 2)
+    for gradient, expected in ((eg.grad(loss), by_matrices(x)), (curvature, by_matrices(by_matrices(x)))):
+        for each in (gradient, eg.function(gradient, input_signature=[eg.TensorSpec((None,) * 4, dtype)])):
+            found = each(x)
+            assert found.dtype == dtype
+            np.testing.assert_allclose(found.numpy(), expected, atol=1e-2 if dtype is np.float16 else 1e-5)

@@ -39,9 +39,11 @@ def cases(op):
 WITH_GRADIENT = [op for op in registry.all_ops() if op.gradient_rule and op.samples() and op.name != "PreventGradient"]
 # Their formulas differ for tall and wide matrices, so they refuse one of unknown size.
 NEED_KNOWN_SIZES = {"Qr", "Svd"}
+# They work in float32 whatever they are given, which is too rough for differences. test_nn.py checks them by matrices.
+ONLY_FLOAT32 = {"ResizeBilinear", "ResizeBilinearGrad"}
 
 
-@pytest.mark.parametrize("op", WITH_GRADIENT, ids=str)
+@pytest.mark.parametrize("op", [op for op in WITH_GRADIENT if op.name not in ONLY_FLOAT32], ids=str)
 def test_gradients_match_finite_differences_to_second_order(op):
     checked = [eg.check_gradients(function, arrays, order=2) for function, arrays, _ in cases(op)]
     assert checked, "no sample has float64 inputs and a floating-point result"

@@ -186,3 +186,7 @@ def resize_bilinear_grad(dy: Array, images: Array, **attrs: Any) -> Array:
         share = dy * _along(weight, axis)
         dy = _summed_into(old, axis, first, dy - share) + _summed_into(old, axis, second, share)
     return dy.astype(images.dtype, copy=False)
+
+
+resize_bilinear.gradient(lambda f, node, dy: [f.ResizeBilinearGrad(dy, node.inputs[0], **node.attrs)])
+resize_bilinear_grad.gradient(_by(resize_bilinear.name))
