@@ -88,8 +88,10 @@ class _Pass:
 
     def _regathering(self, node: Node) -> Node | None:
         """If `node` is a reduce-scatter whose one use is to be put together again, the all-gather that does so."""
+        if not _is_plain_sum(node, "reduce_scatter"):
+            return None
         users = {user for edge in node.outputs for user in self._users[edge]}
-        if not _is_plain_sum(node, "reduce_scatter") or len(users) != 1 or (user := users.pop()) is None:
+        if len(users) != 1 or (user := users.pop()) is None:
             return None
         undoes = user.op is collective and {**user.attrs, "kind": "reduce_scatter"} == node.attrs
         return user if undoes and list(user.inputs) == node.outputs else None

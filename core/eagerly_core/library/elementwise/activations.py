@@ -87,7 +87,8 @@ def _activation(
 
 def _relu(x: Array, out: Array | None = None) -> Any:
     # NumPy vectorises the maximum of two arrays, but not that of an array and a scalar.
-    zeros = np.zeros_like(x)
+    # `zeros_like` keeps the order in memory, but takes three times as long for a small array.
+    zeros = np.zeros(x.shape, x.dtype) if x.flags.c_contiguous else np.zeros_like(x)
     return np.maximum(x, zeros, out=zeros if out is None else out)
 
 
